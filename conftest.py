@@ -1,0 +1,3 @@
+"""Makes `pytest corpus` work in a checkout."""
+
+pytest_plugins = ["nnrepro.corpus.plugin"]

@@ -1,0 +1,80 @@
+"""The results file of a corpus run."""
+
+import json
+import platform
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from nnrepro.corpus.expectations import Status
+from nnrepro.corpus.formats import require_version, validation_message
+from nnrepro.errors import InputError
+from nnrepro.files import require_content, write_atomically
+from nnrepro.text import one_line
+from nnrepro.verdict import Outcome, Stage
+
+FORMAT = 1
+
+
+class Result(BaseModel):
+    """One model on one compiler."""
+
+    entry: str
+    twin: bool = False
+    title: str = ""
+    tags: list[str] = []
+    source: str | None = None
+    compiler: str
+    options: dict[str, Any] = {}
+    release: str
+    hardware: str = ""
+    status: Status
+    reason: str = ""
+    outcome: Outcome | None = None
+    """Absent where the model never reached the compiler."""
+    stage: Stage | None = None
+    signature: str = ""
+    message: str = ""
+    timings: dict[str, float] = {}
+    log: str = ""
+    code: str = ""
+    rerun: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.entry} (twin)" if self.twin else self.entry
+
+
+def _versions() -> dict[str, str]:
+    packages = ("nnrepro", "numpy", "onnx", "onnxruntime", "torch")
+    return {"python": platform.python_version(), **{name: metadata.version(name) for name in packages}}
+
+
+class Results(BaseModel):
+    format: int = FORMAT
+    created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    versions: dict[str, str] = Field(default_factory=_versions)
+    """Of nnrepro and its references; each result has its compiler's."""
+    results: list[Result]
+
+
+def write_results(path: Path, results: list[Result]) -> None:
+    ordered = sorted(results, key=lambda result: (result.entry, result.twin, result.compiler, result.release))
+    write_atomically(path, Results(results=ordered).model_dump_json(indent=1) + "\n")
+
+
+def read_results(path: Path) -> Results:
+    require_content(path)
+    try:
+        data = json.loads(path.read_bytes())
+        require_version(path, data, FORMAT)
+        return Results.model_validate(data)
+    except ValidationError as error:
+        raise InputError(validation_message(path, error, Results)) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is damaged ({one_line(error, 100)}); write it again with `nnrepro run --results`"
+        ) from error

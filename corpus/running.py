@@ -1,0 +1,171 @@
+"""One corpus run: which compilers, the checks themselves, and gathering their results."""
+
+import functools
+import os
+import shlex
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+from tabulate import tabulate
+
+from nnrepro.corpus.collection import Check
+from nnrepro.corpus.entry import BUILT_IN, Entry, require_corpus
+from nnrepro.corpus.expectations import Finding, Status, assess, hardware, recorded
+from nnrepro.corpus.matrix import LEGEND, matrix
+from nnrepro.corpus.results import Result, read_results, write_results
+from nnrepro.errors import InputError, NoVerdict, unknown
+from nnrepro.runners.registry import Compiler, installed_compilers, parse_compiler, require_installed
+from nnrepro.settings import Settings, parse_size
+from nnrepro.verdict import Outcome
+
+if TYPE_CHECKING:
+    from nnrepro.runners.judge import Judge
+
+FLAKY_RUNS = 5
+CODE_BYTES = 20_000
+LOG_CHARACTERS = 6000
+
+
+class CorpusRun:
+    """Registered as a plugin. Under xdist the workers check, and the controller gathers."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        option = self._option = config.option
+        self._is_controller = not hasattr(config, "workerinput")
+        self._named = list(dict.fromkeys(map(parse_compiler, option.compiler)))
+        self._settings = Settings(option.check_timeout, parse_size(option.memory), option.rtol, option.atol)
+        self._results: list[Result] = []
+        self._path = config.invocation_params.dir / option.results if option.results else None
+        for corpus in option.corpus:
+            require_corpus(config.invocation_params.dir / corpus)
+        if self._is_controller:
+            if self._path:
+                _require_writable(self._path)
+            for compiler in self._named:
+                require_installed(compiler, option.python)
+        if option.python and not self._named and not self._installed:
+            raise InputError(f"{option.python} has no compiler that nnrepro knows; see `nnrepro compilers`")
+
+    @functools.cached_property
+    def _installed(self) -> list[Compiler]:
+        return installed_compilers(self._option.python)
+
+    @functools.cached_property
+    def _judge(self) -> "Judge":
+        from nnrepro.runners.judge import Judge
+
+        return Judge(self._option.python)
+
+    def compilers_for(self, entry: Entry, twin: bool) -> Iterator[Compiler]:
+        """Those that were named; or every installed one, also with the options that the entry's failures need."""
+        compilers = self._named
+        if not compilers:
+            names = {compiler.name for compiler in self._installed}
+            needed = [
+                f.compiler
+                for f in entry.record.failures
+                if f.compiler.partition(":")[0] in names and not f.hardware
+            ]
+            compilers = list(dict.fromkeys([*self._installed, *map(parse_compiler, needed)]))
+        return (compiler for compiler in compilers if compiler.takes(entry.kind(twin)))
+
+    def _rerun(self, entry: Entry, compiler: Compiler, twin: bool) -> str:
+        is_built_in = entry.folder.parent.resolve() == BUILT_IN.resolve()
+        model = entry.name if is_built_in else os.path.relpath(entry.folder)
+        flags = ["--twin"] * twin + (["--python", self._option.python] if self._option.python else [])
+        flags += [part for key, value in self._settings.chosen().items() for part in (f"--{key}", str(value))]
+        return shlex.join(["nnrepro", "check", model, "-c", compiler.pinned, *flags])
+
+    def check(self, entry: Entry, compiler: Compiler, twin: bool) -> Result:
+        from nnrepro.loading import load_file
+
+        self._judge.start(compiler, entry.kind(twin))
+        release, path = self._judge.release(compiler, entry.kind(twin)), entry.file(twin)
+        is_flaky = any(failure.flaky for failure in recorded(entry.record, str(compiler), release, twin))
+        seen: dict[str, Any] = {}
+        try:
+            fragment = load_file(path, default_seed=self._option.seed)
+            for _ in range(FLAKY_RUNS if is_flaky else 1):
+                verdict = self._judge.check(fragment, compiler, self._settings.over(entry.settings))
+                if verdict.outcome is not Outcome.PASS:
+                    break
+            finding = assess(entry.record, str(compiler), release, twin, verdict)
+            seen = {
+                **verdict.to_json(),
+                "log": verdict.log[-LOG_CHARACTERS:] if verdict.outcome.is_failure else "",
+            }
+        except NoVerdict as error:
+            finding = Finding(Status.SKIPPED, str(error))
+        except InputError as error:
+            finding = Finding(Status.BROKEN, f"a broken entry: {error}")
+        is_text = path.suffix != ".onnx" and path.stat().st_size < CODE_BYTES
+        return Result(
+            entry=entry.name,
+            twin=twin,
+            title=entry.record.title,
+            tags=entry.record.tags,
+            source=entry.record.source,
+            compiler=str(compiler),
+            options=dict(compiler.options),
+            release=release,
+            hardware=hardware(),
+            status=finding.status,
+            reason=finding.reason,
+            code=path.read_text(encoding="utf-8-sig", errors="replace") if is_text else "",
+            rerun=self._rerun(entry, compiler, twin),
+            **seen,
+        )
+
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        if wanted := set(self._option.tag):
+            tags = {item: set(item.entry.record.tags) if isinstance(item, Check) else set() for item in items}
+            for tag in wanted - set().union(*tags.values()):
+                raise pytest.UsageError(str(unknown("tag", tag, set().union(*tags.values()))))
+            config.hook.pytest_deselected(items=[item for item in items if not wanted & tags[item]])
+            items[:] = [item for item in items if wanted & tags[item]]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, Check) and item.result and report.when == "call":
+            report.nnrepro = item.result.model_dump_json()  # type: ignore[attr-defined]
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._is_controller and hasattr(report, "nnrepro"):
+            self._results.append(Result.model_validate_json(report.nnrepro))
+
+    def pytest_sessionfinish(self) -> None:
+        if self._is_controller and self._path and self._results:
+            write_results(self._path, self._results)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._results:
+            return
+        terminalreporter.section("entries by compilers")
+        header, *rows = matrix(self._results)
+        terminalreporter.line(tabulate(rows, header, disable_numparse=True))
+        terminalreporter.line(LEGEND)
+        for result in self._results:
+            if result.status is Status.FIXED:
+                terminalreporter.line(f"fixed: {result.name} on {result.compiler} {result.release}")
+
+    def pytest_unconfigure(self) -> None:
+        if "_judge" in vars(self):
+            self._judge.close()
+
+
+def _require_writable(path: Path) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"--results {path}: give a file in a folder that exists")
+    if path.is_file() and path.stat().st_size:
+        try:
+            read_results(path)
+        except InputError:
+            raise InputError(
+                f"--results {path} exists and is not a results file; give another name"
+            ) from None

@@ -1,0 +1,51 @@
+"""The flags that several subcommands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nnrepro.text import one_line
+
+COMPILER = "name[==release][:option=value,...]; see `nnrepro compilers`."
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help=".onnx, .onnxtxt, .pt2, TorchScript .pt, file.py[:function], or an entry's name or folder.",
+    ),
+]
+Compiler = Annotated[str, Option("-c", "--compiler", metavar="COMPILER", help=COMPILER)]
+OptionalCompiler = Annotated[str | None, Option("-c", "--compiler", metavar="COMPILER", help=COMPILER)]
+Check = Annotated[
+    str | None,
+    Option(
+        "--check",
+        metavar="'COMMAND {}'",
+        help="In place of -c. Exit 0 passes, 125 cannot tell, any other fails.",
+    ),
+]
+Output = Annotated[Path, Option("-o", "--output", metavar="DIR", help="A new or empty folder.")]
+Python = Annotated[str | None, Option(metavar="PATH", help="The interpreter that has the compiler.")]
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="FILE.npz", help="Default: MODEL's stem with .npz if that exists, or else generated."),
+]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1x16", help="The shape of a generated input.")
+]
+Seed = Annotated[int | None, Option(metavar="N", help="Generate the inputs with this seed.")]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Limit for one check. Default: 300.")]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="Limit for one check, such as 4G. Default: 75% of the machine's.")
+]
+Rtol = Annotated[float | None, Option(help="Relative tolerance, in place of the measured one.")]
+Atol = Annotated[float | None, Option(help="Absolute tolerance, in place of the measured one.")]
+Corpora = Annotated[list[Path] | None, Option("--corpus", metavar="DIR", help="A private corpus.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def tell(note: str) -> None:
+    print(f"note: {one_line(note, 1000)}", file=sys.stderr)

@@ -1,0 +1,67 @@
+"""The limits and tolerances of one check, and the parsing of their flags."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from nnrepro.errors import InputError
+
+DEFAULT_TIMEOUT = 300.0
+DEFAULT_MEMORY_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`None` stands for the default, so that an entry stores only what a user chose."""
+
+    timeout: float | None = None
+    memory: int | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("timeout", self.timeout), ("memory", self.memory)):
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"--{name} must be a number above 0, not {value}")
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(f"--{name} must be a number from 0 up, not {value}")
+
+    @property
+    def seconds(self) -> float:
+        return self.timeout or DEFAULT_TIMEOUT
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory or int(psutil.virtual_memory().total * DEFAULT_MEMORY_SHARE)
+
+    def chosen(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, defaults: "Settings") -> "Settings":
+        return Settings(**{**defaults.chosen(), **self.chosen()})  # type: ignore[arg-type]
+
+
+def parse_size(text: str | int | None) -> int | None:
+    """`512M`, `4GB` or `1.5GiB` in bytes."""
+    if not isinstance(text, str):
+        return text
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.I)
+    size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+    if size < 1 << 20:
+        raise InputError(f"--memory {text!r} is not a size of 1M or more; write it like 512M or 4G")
+    return size
+
+
+def parse_shapes(flags: list[str]) -> dict[str, tuple[int, ...]]:
+    """`NAME=1x16` flags. A shape with no name is keyed by its position."""
+    shapes = {}
+    for position, flag in enumerate(flags):
+        name, _, dims = flag.rpartition("=")
+        sizes = re.split(r"\s*[xX,\u00d7]\s*", dims.strip(" []()"))
+        if not all(size.isdecimal() for size in sizes):
+            raise InputError(f"--shape {flag!r} is not a shape; write it like NAME=1x3x224x224")
+        shapes[name or str(position)] = tuple(map(int, sizes))
+    return shapes

@@ -1,0 +1,30 @@
+"""Tells the kinds of PyTorch file apart without unpickling any."""
+
+import zipfile
+from pathlib import Path
+
+from nnrepro.errors import InputError
+from nnrepro.files import require_content
+
+_RECIPE = (
+    "write a file.py whose build() loads it into your model and returns (model.eval(), inputs), and pass that"
+)
+
+
+def require_model_archive(path: Path) -> None:
+    """Refuse a `.pt` that is not TorchScript, or a `.pt2` that is not an exported program."""
+    if require_content(path).startswith(b"\x80"):
+        raise InputError(f"{path} is a pickled checkpoint or state dict, not a TorchScript model; {_RECIPE}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2] or name for name in archive.namelist()}
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{path} is truncated or not a PyTorch file; download or save it again") from error
+    if "constants.pkl" in members:
+        found, suffix = "a TorchScript model", ".pt"
+    elif members & {"archive_format", "serialized_exported_program.json"}:
+        found, suffix = "an exported program", ".pt2"
+    else:
+        raise InputError(f"{path} is a state dict or pickled checkpoint, not a TorchScript model; {_RECIPE}")
+    if (suffix == ".pt2") != (path.suffix.lower() == ".pt2"):
+        raise InputError(f"{path} is {found}; rename it to end in {suffix}")

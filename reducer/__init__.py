@@ -1,0 +1,1 @@
+"""Shrinks a failing model to the smallest one that fails the same way."""

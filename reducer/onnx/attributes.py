@@ -1,0 +1,120 @@
+"""Edits to the attributes of ONNX nodes."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from nnrepro.reducer.graph import Graph, Node
+from nnrepro.reducer.onnx.bodies import copied
+from nnrepro.reducer.onnx.convert import Call, schema_of, with_call
+from nnrepro.reducer.onnx.write import Style
+
+_SIZES = {
+    "blocksize",
+    "dilations",
+    "group",
+    "hidden_size",
+    "k",
+    "kernel_shape",
+    "num_groups",
+    "output_padding",
+}
+_SIZES |= {"output_shape", "pads", "size", "split", "strides", "starts", "ends"}
+_PER_SPATIAL_AXIS = ("dilations", "kernel_shape", "output_padding", "pads", "strides")
+REPEATS_KERNEL = ("Conv", "ConvInteger", "ConvTranspose")
+
+
+def with_proto(style: Style, node: Node, proto: onnx.NodeProto) -> Node:
+    return with_call(node, replace(node.call, proto=proto), style.functions)
+
+
+def numbers(node: Node) -> dict[Hashable, int]:
+    found: dict[Hashable, int] = {}
+    for attribute in node.call.proto.attribute:
+        if attribute.name in _SIZES and not (attribute.name == "kernel_shape" and node.op in REPEATS_KERNEL):
+            found |= {(attribute.name, index): size for index, size in enumerate(attribute.ints)}
+            if attribute.type == onnx.AttributeProto.INT:
+                found[attribute.name, None] = attribute.i
+    return found
+
+
+def with_numbers(style: Style, node: Node, sizes: Mapping[Hashable, int]) -> Node:
+    proto = copied(node.call.proto)
+    for attribute in proto.attribute:
+        if (attribute.name, None) in sizes:
+            attribute.i = sizes[attribute.name, None]
+        attribute.ints[:] = [
+            sizes.get((attribute.name, index), size) for index, size in enumerate(attribute.ints)
+        ]
+    return with_proto(style, node, proto)
+
+
+def simpler_calls(style: Style, node: Node) -> Iterator[tuple[str, Node]]:
+    call: Call = node.call
+    schema = schema_of(call.proto.op_type, call.proto.domain, style.opsets.get(call.proto.domain, 1))
+    for attribute in call.proto.attribute:
+        declared = schema.attributes.get(attribute.name) if schema else None
+        if not (declared and declared.required) and attribute.name != "hidden_size":
+            proto = copied(call.proto)
+            proto.attribute.remove(attribute)
+            yield attribute.name, with_proto(style, node, proto)
+    if schema is None:
+        return
+    option = onnx.defs.OpSchema.FormalParameterOption
+    own, captured = node.inputs[: call.arity], node.inputs[call.arity :]
+    for position, name in reversed(list(enumerate(own))):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if name and formal.option == option.Optional:
+            inputs = [*own[:position], "", *own[position + 1 :]]
+            while inputs and not inputs[-1]:
+                inputs.pop()
+            label = f"input {formal.name}"
+        elif (
+            formal.option == option.Variadic and formal.is_homogeneous and len(own) > max(2, schema.min_input)
+        ):
+            inputs, label = [*own[:position], *own[position + 1 :]], f"input {position}"
+        else:
+            continue
+        shorter = replace(node, inputs=(*inputs, *captured))
+        yield label, with_call(shorter, replace(call, arity=len(inputs)), style.functions)
+
+
+def without_axis(style: Style, graph: Graph, rank: int, axis: int) -> Graph:
+    def moved(other: int) -> int:
+        return other - (other > axis) if other >= 0 else other + (other + rank < axis)
+
+    def kept(values: list[int], length: int, at: int) -> list[int]:
+        """A list with one value for each axis, or two, as pads have."""
+        fits = length and len(values) in (length, 2 * length)
+        return [value for index, value in enumerate(values) if not fits or index % length != at]
+
+    nodes, sources = [], {}
+    for node in graph.nodes:
+        proto = copied(node.call.proto)
+        for attribute in proto.attribute:
+            if attribute.name == "axis":
+                attribute.i = moved(attribute.i)
+            elif attribute.name in ("axes", "perm"):
+                attribute.ints[:] = [
+                    moved(other) for other in attribute.ints if other not in (axis, axis - rank)
+                ]
+            elif attribute.name in _PER_SPATIAL_AXIS and node.op != "Pad":
+                attribute.ints[:] = kept(list(attribute.ints), rank - 2, max(axis - 2, 0))
+        nodes.append(with_proto(style, node, proto))
+        schema = schema_of(proto.op_type, proto.domain, style.opsets.get(proto.domain, 1))
+        for formal, name in zip(schema.inputs if schema else (), node.inputs, strict=False):
+            source = graph.sources.get(name)
+            if source and source.structural and source.array.ndim == 1:
+                values = source.array.tolist()
+                if formal.name == "axes":
+                    values = [
+                        moved(other)
+                        for other in values
+                        if len(values) == 1 or other not in (axis, axis - rank)
+                    ]
+                else:
+                    values = kept(values, rank, axis)
+                sources[name] = replace(source, array=np.array(values, source.array.dtype))
+    return graph.edited(nodes=tuple(nodes)).with_sources(sources)

@@ -1,0 +1,247 @@
+"""ONNX, as the search sees it."""
+
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnx.printer
+from onnx import helper
+
+from nnrepro.compare import Array
+from nnrepro.files import write_npz
+from nnrepro.fragment import Fragment, OnnxFragment
+from nnrepro.onnx_files import all_tensors, declared_shape
+from nnrepro.reducer.dialect import Convolution, Knob, Spec
+from nnrepro.reducer.graph import Fill, Graph, Node, Source, Trace
+from nnrepro.reducer.onnx import attributes, bodies, convert
+from nnrepro.reducer.onnx.inference import output_specs
+from nnrepro.reducer.onnx.write import (
+    Place,
+    Style,
+    appending_to,
+    names_of,
+    ordered_sources,
+    typed_model,
+    untyped_model,
+)
+from nnrepro.reducer.store import Store, raw_bytes
+from nnrepro.runners.references import References
+
+TEXT_ELEMENTS = 50_000
+"""A model with more numbers in it than this is no longer text that anyone reads."""
+PROTOBUF_BYTES = 1 << 30
+_KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "ai.onnx.preview.training"}
+
+
+def forms(
+    fragment: OnnxFragment, references: References, store: Store
+) -> Iterator[tuple["OnnxDialect", Graph]]:
+    """The model without the user's names; then with them, in case the bug needs them."""
+    model = fragment.model
+    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import} or {"": 1}
+    functions = {
+        (function.domain, function.name, function.overload): function for function in model.functions
+    }
+    stated = {value.name: declared_shape(value) for value in (*model.graph.value_info, *model.graph.output)}
+    declared = {name: shape for name, shape in stated.items() if shape is not None}
+    constants = frozenset(node.output[0] for node in model.graph.node if node.op_type == "Constant")
+    graph = convert.to_graph(fragment, functions)
+    for verbatim in (False, True):
+        style = Style(model.ir_version, opsets, functions, declared, verbatim, constants)
+        marked = convert.marked_structural(graph, opsets, unshare=not verbatim)
+        yield OnnxDialect(style, marked, model, references, store), marked
+
+
+class OnnxDialect:
+    def __init__(
+        self, style: Style, whole: Graph, model: onnx.ModelProto, references: References, store: Store
+    ) -> None:
+        self._style, self._whole, self._references, self._store = style, whole, references, store
+        self._stated = {
+            v.name: v.type.tensor_type.elem_type for v in (*model.graph.value_info, *model.graph.output)
+        }
+        self._numbers = itertools.count()
+        self.name = "the model with its own names" if style.verbatim else "the model"
+
+    def _stored(self, array: Array) -> tuple[str, int]:
+        return self._store.file(array, ".bin", lambda path: path.write_bytes(raw_bytes(array))), 0
+
+    def _is_custom(self, node: Node) -> bool:
+        return not node.call.function and node.call.proto.domain not in _KNOWN_DOMAINS
+
+    def _runnable(self, graph: Graph) -> Graph:
+        """With made-up values in place of custom ops, which only the user's own command can run."""
+        sources = dict(graph.sources)
+        nodes: list[Node] = []
+        for node in graph.nodes:
+            if not self._is_custom(node):
+                nodes.append(node)
+                continue
+            for name in filter(None, node.outputs):
+                shape = self._style.declared.get(name)
+                if shape is not None and self._stated.get(name):
+                    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(self._stated[name]))
+                    sizes = tuple(size if isinstance(size, int) else 1 for size in shape)
+                    sources[name] = Source(Fill(1).array(sizes, dtype), True)
+                elif node.inputs:  # with nothing declared, the best guess is the shape of its input
+                    identity = helper.make_node("Identity", node.inputs[:1], [name])
+                    nodes.append(convert.to_node(-1 - len(nodes), identity, {}))
+        return replace(graph, nodes=tuple(nodes), sources=sources)
+
+    def trace(self, graph: Graph) -> Trace:
+        runnable = self._runnable(graph)
+        made_up = {
+            name: source.array for name, source in runnable.sources.items() if name not in graph.sources
+        }
+        if not runnable.nodes:
+            return Trace(made_up)
+        path = self._store.folder / f"trace{next(self._numbers)}.onnx"
+        model = untyped_model(runnable, self._style, self._stored)
+        path.write_bytes(model.SerializeToString())
+        try:
+            engine, values = self._references.record(OnnxFragment(path, model, dict(self.inputs(runnable))))
+        finally:
+            path.unlink()
+        self._references.required = engine
+        names = names_of(runnable, self._style)
+        return Trace(
+            made_up | {name: values[names[name]] for name in runnable.producer if names[name] in values}
+        )
+
+    @cached_property
+    def _symbols(self) -> Mapping[str, tuple[int | str, ...]]:
+        """The shapes of the whole model's values, with symbols where they follow its dynamic inputs."""
+        if not any(source.dynamic for source in self._whole.sources.values()):
+            return {}
+        model = untyped_model(self._whole, replace(self._style, verbatim=True), lambda array: ("absent", 0))
+        with contextlib.suppress(onnx.shape_inference.InferenceError):
+            model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        return {value.name: declared_shape(value) or () for value in model.graph.value_info}
+
+    def cut_source(self, name: str, source: Source, readers: Sequence[tuple[Node, int]]) -> Source:
+        array = source.array
+        if array.size <= 64 and all(convert.is_structural(*reader, self._style.opsets) for reader in readers):
+            return replace(source, is_input=False, structural=True)
+        if array.dtype == np.int64 and array.ndim <= 1 and array.size <= 8:
+            return replace(source, is_input=False)  # arithmetic on shapes
+        shape = self._symbols.get(name, ())
+        symbols = tuple(size if isinstance(size, str) else "" for size in shape)
+        return (
+            replace(source, dynamic=symbols)
+            if source.is_input and len(shape) == array.ndim and any(symbols)
+            else source
+        )
+
+    def inputs(self, graph: Graph) -> Mapping[str, Array]:
+        return {name: source.array for name, source in ordered_sources(graph, self._style) if source.is_input}
+
+    def _model(self, graph: Graph, place: Place | None) -> onnx.ModelProto:
+        def values() -> Mapping[str, Array]:
+            if not graph.trace:
+                graph.trace.append(self.trace(graph))
+            return graph.trace[0].values
+
+        return typed_model(graph, self._style, place, values)
+
+    def write(self, graph: Graph, stem: Path, store: Store) -> Fragment:
+        fragment = OnnxFragment(
+            stem.with_suffix(".onnx"), self._model(graph, self._stored), dict(self.inputs(graph))
+        )
+        fragment.path.write_bytes(fragment.model.SerializeToString())
+        return fragment
+
+    def validate(self, graph: Graph, written: Fragment) -> None:
+        assert isinstance(written, OnnxFragment)
+        if not graph.trace and not any(map(self._is_custom, graph.nodes)):  # with a trace, it is known to run
+            self._references.for_onnx(written, written.path)
+
+    def save(self, graph: Graph, folder: Path, stem: str) -> Path:
+        constants = [source.array for source in graph.sources.values() if not source.is_input]
+        is_huge = sum(array.nbytes for array in constants) > PROTOBUF_BYTES
+        model = self._model(graph, appending_to(folder / f"{stem}.onnx.data") if is_huge else None)
+        binary = folder / f"{stem}.onnx"
+        binary.write_bytes(model.SerializeToString())
+        write_npz(folder / ("inputs.npz" if stem == "model" else f"{stem}.npz"), self.inputs(graph))
+        if sum(array.size for array in constants) > TEXT_ELEMENTS or (text := as_text(model)) is None:
+            return binary
+        binary.with_suffix(".onnxtxt").write_text(text, encoding="utf-8")
+        return binary.with_suffix(".onnxtxt")
+
+    def infer(self, node: Node, inputs: Sequence[Spec | None]) -> tuple[Node, Sequence[Spec | None]]:
+        if node.op in attributes.REPEATS_KERNEL and (weight := inputs[1]):
+            kernel = {("kernel_shape", axis): size for axis, size in enumerate(weight.shape[2:])}
+            node = attributes.with_numbers(self._style, node, dict[Hashable, int](kernel.items()))
+        proto = bodies.copied(node.call.proto)
+        proto.input[:] = [
+            str(position) if name else "" for position, name in enumerate(node.inputs[: node.call.arity])
+        ]
+        proto.output[:] = [f"output{position}" if name else "" for position, name in enumerate(node.outputs)]
+        return node, output_specs(proto, inputs, self._style.opsets)
+
+    def numbers(self, node: Node) -> Mapping[Hashable, int]:
+        return attributes.numbers(node)
+
+    def with_numbers(self, node: Node, numbers: Mapping[Hashable, int]) -> Node:
+        return attributes.with_numbers(self._style, node, numbers)
+
+    def number_name(self, node: Node, place: Hashable) -> str:
+        assert isinstance(place, tuple)
+        name, index = place
+        return str(name) if index is None else f"{name}[{index}]"
+
+    def operand_name(self, node: Node, position: int) -> str:
+        proto = node.call.proto
+        schema = convert.schema_of(proto.op_type, proto.domain, self._style.opsets.get(proto.domain, 1))
+        return (
+            schema.inputs[position].name
+            if schema and position < len(schema.inputs) - (node.op == "Concat")
+            else f"input {position}"
+        )
+
+    def convolution(self, node: Node) -> Convolution | None:
+        groups = Knob("attribute", node.key, ("group", None))
+        return (
+            Convolution(groups if groups.place in self.numbers(node) else None) if node.op == "Conv" else None
+        )
+
+    def reshape_target(self, graph: Graph, node: Node) -> Sequence[Knob]:
+        target = graph.sources.get(node.inputs[1]) if node.op == "Reshape" and len(node.inputs) > 1 else None
+        return [Knob("item", node.inputs[1], index) for index in range(target.array.size)] if target else []
+
+    def simpler_calls(self, node: Node) -> Iterator[tuple[str, Node]]:
+        return attributes.simpler_calls(self._style, node)
+
+    def plain_ops(self, node: Node, operand: str) -> Sequence[Node]:
+        protos = [helper.make_node(op, [operand], node.outputs) for op in convert.PLAIN_OPS]
+        return [
+            replace(convert.to_node(node.key, proto, {}), origin=f"in place of {node.op} {node.origin}")
+            for proto in protos
+        ]
+
+    def without_axis(self, graph: Graph, rank: int, axis: int) -> Graph:
+        return attributes.without_axis(self._style, graph, rank, axis)
+
+    def rewrites(self, graph: Graph, node: Node) -> Iterator[Graph]:
+        return bodies.rewrites(self, self._style, graph, node)
+
+
+def _comparable(model: onnx.ModelProto) -> tuple[str, list[bytes]]:
+    """Text keeps numbers in other fields than `raw_data`, so tensors are compared by value."""
+    return onnx.printer.to_text(model), [
+        bytes(raw_bytes(onnx.numpy_helper.to_array(t))) for t in all_tensors(model)
+    ]
+
+
+def as_text(model: onnx.ModelProto) -> str | None:
+    """The model as ONNX text, if that parses back to the same model."""
+    try:
+        text = onnx.printer.to_text(model)
+        return text + "\n" if _comparable(onnx.parser.parse_model(text)) == _comparable(model) else None
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError, TypeError):
+        return None

@@ -1,0 +1,51 @@
+"""Copies models to where a `--check` command can have them, with their inputs beside them."""
+
+import contextlib
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from nnrepro.corpus.entry import Entry
+from nnrepro.files import write_npz
+from nnrepro.fragment import Fragment, OnnxFragment, TorchFragment
+from nnrepro.onnx_files import all_tensors
+from nnrepro.runners.references import References
+
+
+def _copy_onnx(fragment: OnnxFragment, folder: Path) -> OnnxFragment:
+    for location in {
+        e.value for t in all_tensors(fragment.model) for e in t.external_data if e.key == "location"
+    }:
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(fragment.path.parent / location, folder / location)
+    (folder / "model.onnx").write_bytes(fragment.model.SerializeToString())
+    write_npz(folder / "model.npz", fragment.inputs)
+    return replace(fragment, path=folder / "model.onnx")
+
+
+def copy_for_command(fragment: Fragment, references: References, folder: Path) -> Fragment:
+    """The user's own model: nothing is written into the user's folder."""
+    folder.mkdir()
+    if isinstance(fragment, OnnxFragment):
+        return _copy_onnx(fragment, folder)
+    inputs, path = references.for_torch(fragment).torch["before"], fragment.path.absolute()
+    write_npz(folder / "model.npz", {f"x{position}": array for position, array in enumerate(inputs)})
+    lines = [
+        "import runpy, sys",
+        f"sys.path.insert(0, {str(path.parent)!r})",
+        f"build = runpy.run_path({str(path)!r})['build']",
+    ]
+    (folder / "model.py").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return TorchFragment(folder / "model.py")
+
+
+def beside_its_inputs(entry: Entry, folder: Path) -> Fragment:
+    fragment = entry.fragment()
+    if isinstance(fragment, OnnxFragment):
+        return _copy_onnx(fragment, folder)
+    shutil.copytree(
+        entry.folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "side-finds")
+    )
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copyfile(folder / "inputs.npz", folder / "model.npz")
+    return TorchFragment(folder / fragment.path.name)

@@ -1,0 +1,92 @@
+"""Passes that take the user's numbers out of a graph."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnrepro.compare import Array, is_float
+from nnrepro.reducer.graph import Fill, Graph
+from nnrepro.reducer.passes.simplify import MOST_SOURCES
+from nnrepro.reducer.problem import Problem
+from nnrepro.verdict import Outcome
+
+SIGNED, POSITIVE = (-1, 1), (0.5, 1.5)
+_ROUND_NUMBERS = (0, 1, -1, 2, 0.5)
+MOST_BLANKING_STEPS = 48
+
+
+def _round_number(array: Array) -> Fill | None:
+    """A tensor that is all one round number is the same as a fill, and gives nothing away."""
+    if array.dtype.kind == "O":
+        return None
+    return next((Fill(n) for n in _ROUND_NUMBERS if array.flat[0] == n and bool((array == n).all())), None)
+
+
+def fills(array: Array, seed: int, wrong_values: bool) -> list[Fill]:
+    """What to try in place of `array`, the likeliest first."""
+    if same := _round_number(array):
+        return [same]
+    if array.dtype.kind in "Ob":
+        return [Fill(1), Fill(0), Fill(0, 2, seed)][: 1 if array.dtype.kind == "O" else 3]
+    if not is_float(array):
+        signed = [Fill(-1)] if array.min() < 0 else []
+        return [
+            Fill(int(array.min() > 0)),
+            Fill(int(array.min() <= 0)),
+            Fill(0, 2, seed),
+            *signed,
+            Fill(1, 8, seed),
+        ]
+    # Variances and divisors have to stay positive.
+    ranges = (
+        (POSITIVE, SIGNED) if array.dtype.kind != "c" and bool((array >= 0).all()) else (SIGNED, POSITIVE)
+    )
+    seeded = [Fill(*bounds, seed) for bounds in ranges]
+    # Constant values hide a wrong layout, and make exact ties and zero variances of our own.
+    return [*seeded, Fill(-100, 100, seed), Fill(1), Fill(0)] if wrong_values else [Fill(1), *seeded, Fill(0)]
+
+
+def replace_values(problem: Problem) -> None:
+    wrong_values = problem.goal.verdict.outcome is Outcome.MISMATCH
+
+    def replaced(graph: Graph, names: Sequence[str], tries: int) -> Iterator[Graph]:
+        seeds = {name: seed for seed, name in enumerate(graph.sources)}
+        taken = max((s.fill.seed + 1 for s in graph.sources.values() if s.fill), default=0)
+        users = [name for name in names if name in graph.sources and graph.sources[name].is_users]
+        options = {
+            name: fills(graph.sources[name].array, taken + seeds[name], wrong_values) for name in users
+        }
+        for attempt in range(min(tries, max(map(len, options.values()), default=0))):
+            chosen = {name: own[min(attempt, len(own) - 1)] for name, own in options.items()}
+            yield graph.with_sources(
+                {name: graph.sources[name].filled(fill) for name, fill in chosen.items()}
+            )
+
+    names = list(problem.graph.sources)
+    if problem.sweep([names], lambda graph, group: replaced(graph, group, 2)):
+        return
+    large = [name for name in names if problem.graph.sources[name].array.size > 1]
+    problem.sweep([large], lambda graph, group: replaced(graph, group, 1))
+    if len(names) <= MOST_SOURCES:
+        problem.sweep(names, lambda graph, name: replaced(graph, [name], 5))
+
+
+def blank_elements(problem: Problem) -> None:
+    """Where a tensor's values matter, set to 1 all the elements that do not."""
+
+    def blanked(graph: Graph, span: tuple[str, int, int]) -> list[Graph]:
+        name, start, stop = span
+        array = np.array(graph.sources[name].array, order="C")
+        array.reshape(-1)[start:stop] = 1
+        return [graph.with_sources({name: replace(graph.sources[name], array=array)})]
+
+    users = [name for name, s in problem.graph.sources.items() if s.is_users and s.array.dtype.kind != "O"]
+    for name in users[:MOST_SOURCES]:
+        step, steps = problem.graph.sources[name].array.size, 0
+        while step > 1 and steps < MOST_BLANKING_STEPS:
+            step = (step + 1) // 2
+            flat = problem.graph.sources[name].array.reshape(-1)
+            starts = sorted(set((np.flatnonzero(flat != 1) // step * step).tolist()))
+            problem.sweep([(name, start, start + step) for start in starts], blanked)
+            steps += len(starts)

@@ -1,0 +1,160 @@
+"""Runs the passes to a fixed point, for one bug."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import psutil
+
+from nnrepro.reducer.checker import Checker
+from nnrepro.reducer.dialect import Dialect
+from nnrepro.reducer.goal import Goal
+from nnrepro.reducer.graph import Graph
+from nnrepro.reducer.passes import DETAIL, GUESSES, STRUCTURE, Pass
+from nnrepro.reducer.problem import Problem
+from nnrepro.runners.references import Invalid
+from nnrepro.settings import Settings
+from nnrepro.verdict import Outcome, Verdict
+
+MARGIN = 1.5
+"""A reduced timeout or blow-up has to pass its limit by this factor, if the user's model does."""
+FIRST_PATIENCE = 1 / 30
+"""The share of the timeout that a candidate first gets to show that it hangs."""
+RATE_RUNS, RATE_SECONDS = 20, 120.0
+MISS_CHANCE = 0.02
+"""For a flaky failure, the accepted chance of taking a failing candidate for a passing one."""
+MOST_REPEATS = 40
+
+
+def compiler_seconds(verdict: Verdict) -> float:
+    return sum(seconds for stage, seconds in verdict.timings.items() if stage not in ("reference", "compare"))
+
+
+@dataclass
+class Rate:
+    failures: int
+    runs: int
+
+    @property
+    def repeats(self) -> int:
+        if self.failures == self.runs:
+            return 1
+        share = max(self.failures, 1) / (self.runs + 1)
+        return min(MOST_REPEATS, math.ceil(math.log(MISS_CHANCE) / math.log(1 - share)))
+
+
+def measure_rate(run: Callable[[int], Verdict], goal: Goal, runs: int, seconds: float) -> Rate:
+    """Up to `runs` runs within `seconds`; and if they disagree, enough more to give a rate."""
+    rate, spent = Rate(0, 0), 0.0
+    while rate.runs < runs and (spent < seconds or not rate.runs):
+        verdict = run(rate.runs)
+        rate = Rate(rate.failures + goal.matches(verdict), rate.runs + 1)
+        spent += sum(verdict.timings.values())
+        if rate.failures < rate.runs:
+            runs, seconds = RATE_RUNS, RATE_SECONDS
+    return rate
+
+
+class Search:
+    def __init__(
+        self,
+        dialect: Dialect,
+        graph: Graph,
+        goal: Goal,
+        checker: Checker,
+        settings: Settings,
+        deadline: float,
+        on_step: Callable[[str, bool], None],
+    ) -> None:
+        """`on_step` gets the pass at work, and whether the graph just shrank."""
+        self.whole, self._settings, self._on_step = graph, settings, on_step
+        self.rate: Rate | None = None
+        self.near_limit = False
+        self._margin = MARGIN
+        self._patience, self._slowest, self._pass = max(1.0, settings.seconds * FIRST_PATIENCE), 0.0, ""
+        self.problem = Problem(
+            dialect, checker, goal, graph, goal.verdict, self._limits, deadline, on_verdict=self._seen
+        )
+
+    def _seen(self, graph: Graph, verdict: Verdict, accepted: bool) -> None:
+        if not verdict.outcome.is_failure:
+            self._slowest = max(self._slowest, compiler_seconds(verdict))
+        if accepted:
+            self.problem.checker.store.tidy()
+        self._on_step(self._pass, accepted)
+
+    def _full_limits(self) -> Settings:
+        if self.problem.goal.verdict.outcome is Outcome.TIMEOUT:
+            return replace(self._settings, timeout=self._settings.seconds * self._margin)
+        if self.problem.goal.verdict.outcome is Outcome.MEMORY:
+            most = max(self._settings.memory_bytes, int(0.9 * psutil.virtual_memory().total))
+            return replace(self._settings, memory=min(most, int(self._settings.memory_bytes * self._margin)))
+        return self._settings
+
+    def _limits(self) -> Settings:
+        full, original = self._full_limits(), self.problem.goal.verdict
+        if original.outcome is Outcome.TIMEOUT:
+            # What runs several times longer than anything that finished is taken to hang, until `_confirmed`.
+            return replace(full, timeout=min(full.seconds, max(self._patience, 4 * self._slowest)))
+        return replace(full, timeout=min(full.seconds, max(60.0, 10 * compiler_seconds(original))))
+
+    def _run(self, passes: list[Pass]) -> bool:
+        before = self.problem.graph
+        for step in passes:
+            self._pass = step.__name__.replace("_", " ")
+            self._on_step(self._pass, False)
+            with contextlib.suppress(Invalid):
+                step(self.problem)
+        return self.problem.graph is not before
+
+    def holds_the_bug(self) -> bool:
+        """Whether this form of the model still fails. A small part that fails saves checking the whole."""
+        if self._run(GUESSES):
+            return True
+        self._pass = "check the captured model"
+        self._on_step(self._pass, False)
+        verdict = self.problem.judged(self.whole)
+        if not self.problem.goal.matches(verdict) and self.problem.goal.is_a_limit and self._margin > 1:
+            self._margin, self.near_limit = 1, True
+            return self._fails_at(self.whole, self._settings)
+        return self.problem.goal.matches(verdict)
+
+    def _fails_at(self, graph: Graph, limits: Settings) -> bool:
+        return self.problem.goal.matches(
+            self.problem.checker.submit(self.problem.dialect, graph, limits).result()
+        )
+
+    def _confirmed(self) -> bool:
+        """See that the result fails under the full limits, and reliably. If not, set up another round."""
+        problem = self.problem
+        self._on_step("confirm", False)
+        if problem.goal.is_a_limit:
+            if self._fails_at(problem.graph, self._full_limits()) or problem.graph is self.whole:
+                return True
+            self._patience = 4 * self._limits().seconds
+            if self._margin > 1 and not self._fails_at(self.whole, self._full_limits()):
+                self._margin, self.near_limit = 1, True
+            problem.graph, problem.verdict = self.whole, problem.goal.verdict
+            self._run(GUESSES)
+            return False
+        rate = measure_rate(
+            lambda attempt: problem.checker.submit(
+                problem.dialect, problem.graph, self._settings, attempt
+            ).result(),
+            problem.goal,
+            runs=3,
+            seconds=2.0,
+        )
+        self.rate = rate if rate.failures < rate.runs else self.rate
+        if rate.repeats <= 1.5 * problem.repeats:
+            return True
+        problem.repeats = rate.repeats
+        return False
+
+    def run(self) -> None:
+        while True:
+            while self._run(STRUCTURE) or self._run(DETAIL):
+                pass
+            if self._confirmed():
+                return

@@ -1,0 +1,1 @@
+"""The PyTorch form of the reducer's graph."""

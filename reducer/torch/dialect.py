@@ -1,0 +1,305 @@
+"""PyTorch, as the search sees it."""
+
+import contextlib
+import inspect
+import math
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnrepro.compare import Array
+from nnrepro.files import write_npz
+from nnrepro.fragment import Fragment, TorchFragment
+from nnrepro.reducer.dialect import Convolution, Knob, Misfit, Spec
+from nnrepro.reducer.graph import Fill, Graph, Node, Source, Trace
+from nnrepro.reducer.store import Store
+from nnrepro.reducer.torch import layers
+from nnrepro.reducer.torch.calls import (
+    PLAIN_OPS,
+    Call,
+    Ref,
+    execute,
+    memory_order,
+    to_tensor,
+    torch_dtype,
+    with_call,
+)
+from nnrepro.reducer.torch.printer import Style, formatted, plain_array, print_model, source_names
+from nnrepro.runners.references import Invalid
+from nnrepro.runners.torch_models import dtype_name, to_numpy
+from nnrepro.runners.wire import named_dtype
+
+RUN_ELEMENTS = 1 << 16
+"""Up to here shapes come from a real run, which refuses more than meta tensors do."""
+_TAKE_SCALARS = {
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+    "rdiv",
+    "truediv",
+    "rtruediv",
+    "pow",
+    "rpow",
+    "fill",
+    "full_like",
+}
+_TAKE_SCALARS |= {
+    "masked_fill",
+    "clamp",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "floordiv",
+    "remainder",
+    "where",
+}
+_TAKE_AXES = {
+    "permute",
+    "transpose",
+    "cat",
+    "stack",
+    "flip",
+    "squeeze",
+    "unsqueeze",
+    "softmax",
+    "sum",
+    "mean",
+    "flatten",
+}
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _outputs(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    made = execute(node.call, inputs)
+    if len(made) != len(node.outputs):
+        raise ValueError(f"{node.op} now returns {len(made)} tensors")
+    return made
+
+
+def _parameter_names(call: Call) -> list[str]:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        packet = getattr(torch.ops.aten, call.name)
+        return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
+    return []
+
+
+class TorchDialect:
+    def __init__(self, name: str, style: Style) -> None:
+        self.name, self.style = name, style
+
+    def run(self, graph: Graph) -> tuple[Trace, dict[str, torch.Tensor]]:
+        """The trace, and each tensor as it is at the end."""
+        trace, versions = Trace({}), {}
+        try:
+            with _quietly():
+                written = {root for node in graph.nodes for root in graph.written_by(node)}
+                tensors = {
+                    n: to_tensor(s.array, s.order, copy=n in written) for n, s in graph.sources.items()
+                }
+                for node in graph.nodes:
+                    for name in node.inputs:
+                        if versions.get(name, tensors[name]._version) != tensors[name]._version:
+                            trace.rewritten[node.key, name] = to_numpy(tensors[name])
+                    for name, tensor in zip(
+                        node.outputs, _outputs(node, [tensors[n] for n in node.inputs]), strict=True
+                    ):
+                        tensors[name], versions[name] = tensor, tensor._version
+                        trace.values[name], trace.orders[name] = to_numpy(tensor), memory_order(tensor)
+        except Exception as error:
+            raise Invalid(f"{type(error).__name__}: {error}") from error
+        return trace, tensors
+
+    def trace(self, graph: Graph) -> Trace:
+        return self.run(graph)[0]
+
+    def cut_source(self, name: str, source: Source, readers: Sequence[tuple[Node, int]]) -> Source:
+        return source
+
+    def inputs(self, graph: Graph) -> Mapping[str, Array]:
+        return {
+            short: graph.sources[n].array
+            for n, short in source_names(graph).items()
+            if graph.sources[n].is_input
+        }
+
+    def _require_printable(self, graph: Graph) -> None:
+        state = [node.inputs[ref.position] for node in graph.nodes for ref in node.call.state.values()]
+        if any(name not in graph.sources or graph.sources[name].is_input for name in state):
+            raise Invalid("a layer's weights have to be constants")
+        if not any(source.is_input for source in graph.sources.values()) and graph.sources:
+            raise Invalid("a model needs an input")
+
+    def write(self, graph: Graph, stem: Path, store: Store) -> Fragment:
+        def load(name: str, array: Array) -> str:
+            return f"np.load(DATA + {store.file(array, '.npy', lambda path: np.save(path, plain_array(array)))!r})"
+
+        self._require_printable(graph)
+        path = stem.with_suffix(".py")
+        path.write_text(
+            print_model(graph, self.style, load, 'DATA = __file__[: __file__.rindex("/") + 1]'),
+            encoding="utf-8",
+        )
+        return TorchFragment(path)
+
+    def validate(self, graph: Graph, written: Fragment) -> None:
+        if not graph.trace:
+            self.trace(graph)
+
+    def save(self, graph: Graph, folder: Path, stem: str) -> Path:
+        arrays = {name: plain_array(array) for name, array in self.inputs(graph).items()}
+
+        def load(name: str, array: Array) -> str:
+            arrays[name] = plain_array(array)
+            return f"DATA[{name!r}]"
+
+        data = "inputs.npz" if stem == "model" else f"{stem}.npz"
+        header = f'DATA = np.load(__file__[: __file__.rfind("/") + 1] + "{data}")'
+        path = folder / f"{stem}.py"
+        path.write_text(formatted(print_model(graph, self.style, load, header)), encoding="utf-8")
+        write_npz(folder / data, arrays)
+        return path
+
+    def infer(self, node: Node, inputs: Sequence[Spec | None]) -> tuple[Node, Sequence[Spec | None]]:
+        specs = [spec for spec in inputs if spec]
+        if len(specs) < len(inputs):
+            return node, ()
+        call: Call = node.call
+        if call.state:
+            shapes = {name: specs[ref.position].shape for name, ref in call.state.items()}
+            node = with_call(node, replace(call, config={**call.config, **layers.derived(call, shapes)}))
+        sizes = [leaf for _, leaf in call.leaves() if type(leaf) is int] if not specs else []
+        is_large = sum(math.prod(spec.shape) for spec in specs) + math.prod(sizes) > RUN_ELEMENTS
+        try:
+            with _quietly():
+                try:
+                    made = _outputs(node, [_stand_in(spec, "meta" if is_large else "cpu") for spec in specs])
+                except NotImplementedError:  # its shapes depend on values
+                    made = _outputs(node, [_stand_in(spec, "cpu") for spec in specs])
+        except Exception:
+            raise Misfit from None
+        if any(not tensor.numel() for tensor in made) and all(math.prod(spec.shape) for spec in specs):
+            raise Misfit  # an empty tensor of our making brings bugs of its own
+        return node, [Spec(tuple(tensor.shape), named_dtype(dtype_name(tensor))) for tensor in made]
+
+    def numbers(self, node: Node) -> Mapping[Hashable, int]:
+        call: Call = node.call
+        if call.name.strip("_") in _TAKE_SCALARS | _TAKE_AXES:
+            return {}
+        skipped = {"dim", "dims", *layers.derived(call, dict.fromkeys(call.state, (1, 1, 1)))}
+        is_value = ("args", 2) if call.name == "__setitem__" else None
+        return {
+            p: leaf
+            for p, leaf in call.leaves()
+            if type(leaf) is int and p[1] not in skipped and p != is_value
+        }
+
+    def with_numbers(self, node: Node, numbers: Mapping[Hashable, int]) -> Node:
+        return with_call(node, node.call.mapped(numbers.get))
+
+    def number_name(self, node: Node, place: Hashable) -> str:
+        assert isinstance(place, tuple)
+        _, key, *inner = place
+        if node.call.name in ("__getitem__", "__setitem__"):
+            index = node.call.args[1]
+            item = index[inner[0]] if isinstance(index, tuple) else index
+            return f"slice {('start', 'stop', 'step')[inner[-1]]}" if isinstance(item, slice) else "index"
+        names = dict(enumerate(_parameter_names(node.call)))
+        return (key if isinstance(key, str) else names.get(key, f"argument {key}")) + "".join(
+            f"[{i}]" for i in inner
+        )
+
+    def operand_name(self, node: Node, position: int) -> str:
+        place = next(place for place, leaf in node.call.leaves() if leaf == Ref(position))
+        return (
+            place[1] if isinstance(place[1], str) else "its input" if position == 0 else f"operand {position}"
+        )
+
+    def convolution(self, node: Node) -> Convolution | None:
+        if node.call.name.lower() not in _CONVOLUTIONS:
+            return None
+        places = [
+            p for p in (("config", "groups"), ("kwargs", "groups"), ("args", 6)) if p in self.numbers(node)
+        ]
+        return Convolution(Knob("attribute", node.key, places[0]) if places else None)
+
+    def reshape_target(self, graph: Graph, node: Node) -> Sequence[Knob]:
+        is_reshape = node.call.name in ("view", "reshape", "_unsafe_view")
+        return [Knob("attribute", node.key, place) for place in self.numbers(node)] if is_reshape else []
+
+    def simpler_calls(self, node: Node) -> Iterator[tuple[str, Node]]:
+        call: Call = node.call
+
+        def without(mapping: Mapping[str, Any], key: str) -> dict[str, Any]:
+            return {other: value for other, value in mapping.items() if other != key}
+
+        for key in sorted(call.kwargs.keys() - {"inplace", "out"}):
+            yield key, with_call(node, replace(call, kwargs=without(call.kwargs, key)))
+        for key in call.config:
+            if layers.parameters_of(call.name)[key].default is not inspect.Parameter.empty and key not in (
+                "bias",
+                "inplace",
+            ):
+                yield key, with_call(node, replace(call, config=without(call.config, key)))
+        if "bias" in call.state and "Norm" not in call.name:
+            yield (
+                "bias",
+                with_call(
+                    node,
+                    replace(call, config={**call.config, "bias": False}, state=without(call.state, "bias")),
+                ),
+            )
+        if call.name in (*_CONVOLUTIONS, "linear") and len(call.args) > 2:
+            yield (
+                _parameter_names(call)[len(call.args) - 1],
+                with_call(node, replace(call, args=call.args[:-1])),
+            )
+        if call.name in ("cat", "stack") and call.args and len(items := call.args[0]) > 2:
+            for position in range(len(items)):
+                fewer = [*items[:position], *items[position + 1 :]]
+                yield f"operand {position}", with_call(node, replace(call, args=(fewer, *call.args[1:])))
+
+    def plain_ops(self, node: Node, operand: str) -> Sequence[Node]:
+        bare = replace(
+            node, inputs=(operand,), view_of=None, origin=f"in place of {node.op} in {node.origin}"
+        )
+        return [with_call(bare, Call(target, (Ref(0),))) for target in PLAIN_OPS]
+
+    def without_axis(self, graph: Graph, rank: int, axis: int) -> Graph:
+        if any(node.call.name.lower().endswith(("1d", "2d", "3d")) for node in graph.nodes):
+            raise Invalid("these ops would take the result for an unbatched input, which is another case")
+        return graph
+
+    def rewrites(self, graph: Graph, node: Node) -> Iterator[Graph]:
+        """A norm layer as it is constructed, which then needs no weights spelled out."""
+        if "Norm" in node.call.name and node.call.state:
+            names = {
+                node.inputs[ref.position]: Fill(layers.NORM_DEFAULTS[part])
+                for part, ref in node.call.state.items()
+            }
+            yield graph.with_sources({name: graph.sources[name].filled(fill) for name, fill in names.items()})
+
+
+def _stand_in(spec: Spec, device: str) -> torch.Tensor:
+    dtype = torch_dtype(spec.dtype)
+    if spec.items is not None and device == "cpu":
+        return torch.tensor(spec.items, dtype=dtype).reshape(spec.shape)
+    return torch.full(
+        spec.shape, int(dtype.is_floating_point or dtype == torch.bool), dtype=dtype, device=device
+    )

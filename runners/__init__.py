@@ -1,0 +1,1 @@
+"""One file a compiler, and the worker process that hosts them."""

@@ -1,0 +1,66 @@
+"""`torch.compile` with Inductor, as one graph."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable
+
+from nnrepro.runners.interface import Fallback, Runner, Unavailable, stage
+
+
+def prepare(kind: str) -> None:
+    cache = os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnrepro", "inductor"
+    )
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    import torch._dynamo
+    import torch._inductor.compile_fx
+    from torch._inductor import codecache, cpu_vec_isa
+
+    # Precompiled headers and the probes of the CPU are shared between checks; results never are.
+    vars(codecache).update(
+        _HEADER_DIR=os.path.join(cache, "headers"), _HEADER_LOCK_DIR=os.path.join(cache, "locks")
+    )
+    cpu_vec_isa.pick_vec_isa()
+    torch._dynamo.config.suppress_errors = False
+
+
+def compile_torch(module: Any, inputs: tuple[Any, ...], device: str) -> Callable[..., Any]:
+    import torch
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("inductor")
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            raise Unavailable("device=cuda needs a GPU and a CUDA build of torch, and there is none here")
+        torch.backends.cudnn.allow_tf32 = False
+        module = module.to(device)
+    compiled = torch.compile(module, backend="inductor", fullgraph=True, dynamic=False)
+
+    def run(*inputs: Any) -> Any:
+        moved = [tensor.to(device) for tensor in inputs]
+        outputs = compiled(*moved)
+        for tensor, after in zip(inputs, moved):
+            if after is not tensor and not torch.equal(tensor, after.cpu()):
+                tensor.copy_(after)
+        return outputs
+
+    stage("compile")
+    try:
+        run(*inputs)
+    except torch._dynamo.exc.Unsupported as error:
+        raise Fallback("graph break: " + str(error).strip().splitlines()[0]) from None
+    if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        raise Fallback("no graph reached Inductor")
+    return run
+
+
+RUNNER = Runner(
+    name="inductor",
+    distribution="torch",
+    install="pip install torch, and a C++ compiler",
+    prepare=prepare,
+    compile_torch=compile_torch,
+    options={"device": ["cpu", "cuda"]},
+    keeps_structure=True,
+)

@@ -1,0 +1,71 @@
+"""What a runner provides, and how it reports what an exception cannot say.
+
+This module and the runners are loaded in the compiler's own environment: Python 3.8 or later, with
+NumPy and without nnrepro. A runner imports its compiler inside its functions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping, Sequence
+
+
+class Unsupported(Exception):
+    """The compiler says cleanly that it lacks these operators."""
+
+    def __init__(self, *operators: str) -> None:
+        super().__init__(", ".join(operators))
+        self.operators = operators
+
+
+class Fallback(Exception):
+    """The compiler left the graph, or part of it, to the host."""
+
+
+class NotApplicable(Exception):
+    """The model never reached the compiler, so there is no verdict."""
+
+
+class Unavailable(Exception):
+    """The compiler cannot work here with these options, whatever the model."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """One compiler.
+
+    `compile_onnx(path, inputs, **options)` returns a function from the dict of inputs to the list of
+    outputs. `compile_torch(module, inputs, **options)` returns a function that is called like the
+    module, with positional tensors. Either returns `None` if it compiled but has no device to run on.
+    """
+
+    name: str
+    distribution: str
+    """The package whose version is the compiler's release."""
+    install: str
+    """How a user gets it."""
+    compile_onnx: Callable[..., Any] | None = None
+    compile_torch: Callable[..., Any] | None = None
+    prepare: Callable[[str], None] = lambda kind: None
+    """Imports what "onnx" or "torch" models need. It runs before the worker forks: start no threads."""
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Each option's values, the default first. A lone string default takes any text."""
+    refusals: Sequence[str] = ()
+    """Patterns for errors that mean `unsupported`. The first group lists the operators."""
+    keeps_structure: bool = False
+    """Compiled PyTorch models return nested outputs and write to their inputs, as eager does."""
+    takes_torchscript: bool = False
+    precision: str = "float64"
+    """The finest floating-point type that the compiler computes in."""
+
+
+def _ignore(name: str) -> None:
+    pass
+
+
+on_stage: Callable[[str], None] = _ignore
+
+
+def stage(name: str) -> None:
+    """Mark the start of "compile" or "run". A check starts in "import"."""
+    on_stage(name)

@@ -1,0 +1,128 @@
+"""Runs one job in a forked child, within its limits, and leaves none of its processes behind."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from typing import Any, Callable
+
+LOG_BYTES = 32 << 10
+"""Kept from each end of a job's output."""
+POLL_SECONDS = 0.02
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LINUX = sys.platform == "linux"
+_LIBC = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """Make daemons that a job leaves behind our children, so that they can be found."""
+    if _LINUX:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _descendants() -> dict[int, int]:
+    """The resident bytes of every process below this one."""
+    table = {}
+    if _LINUX:
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                table[int(name)] = (int(fields[1]), int(fields[21]) * os.sysconf("SC_PAGE_SIZE"))
+    else:
+        with subprocess.Popen(["ps", "-axo", "pid=,ppid=,rss="], stdout=subprocess.PIPE) as listing:
+            rows = [[int(word) for word in line.split()] for line in listing.communicate()[0].splitlines()]
+        table = {pid: (parent, size << 10) for pid, parent, size in rows if pid != listing.pid}
+    found: dict[int, int] = {}
+    parents = {os.getpid()}
+    while parents:
+        parents = {pid for pid, (parent, _) in table.items() if parent in parents}
+        found.update((pid, table[pid][1]) for pid in parents)
+    return found
+
+
+def _kill_all(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for pid in _descendants():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.001)
+
+
+class _Log:
+    def __init__(self) -> None:
+        self._head, self._tail, self._size = b"", b"", 0
+
+    def add(self, chunk: bytes) -> None:
+        room = LOG_BYTES - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-LOG_BYTES:]
+        self._size += len(chunk)
+
+    def text(self) -> str:
+        dropped = self._size - len(self._head) - len(self._tail)
+        gap = f"\n[{dropped} bytes left out]\n".encode() if dropped else b""
+        return (self._head + gap + self._tail).decode("utf-8", "replace")
+
+
+def run(
+    job: Callable[[], None], timeout: float, memory: int, control: int, started: Callable[[int], None]
+) -> dict[str, Any]:
+    """Fork, and call `job`. Anything readable on `control`, its end included, cancels the job."""
+    reader, writer = os.pipe()
+    began = time.monotonic()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.setsid()
+            if _LINUX:
+                _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            os.dup2(writer, 1)
+            os.dup2(writer, 2)
+            job()
+            os._exit(0)
+        finally:
+            os._exit(70)
+    os.close(writer)
+    log, limit, status, next_poll = _Log(), None, 0, began + POLL_SECONDS
+    watched = [control, reader]
+    try:
+        started(child)
+        while limit is None:
+            ready = select.select(watched, [], [], POLL_SECONDS if reader in watched else 0.0005)[0]
+            if reader in ready:
+                chunk = os.read(reader, 1 << 16)
+                log.add(chunk)
+                if not chunk:
+                    watched.remove(reader)
+            finished, status = os.waitpid(child, os.WNOHANG)
+            if finished:
+                break
+            now = time.monotonic()
+            if control in ready:
+                limit = "cancelled"
+            elif now - began > timeout:
+                limit = "timeout"
+            elif now > next_poll:
+                limit = "memory" if sum(_descendants().values()) > memory else None
+                # Listing processes is slow on a busy machine: spend a small share of the time on it.
+                next_poll = now + max(POLL_SECONDS, 20 * (time.monotonic() - now))
+    finally:
+        _kill_all(child)
+    while reader in watched and select.select([reader], [], [], 0)[0]:
+        chunk = os.read(reader, 1 << 16)
+        log.add(chunk)
+        if not chunk:
+            break
+    os.close(reader)
+    code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return {"limit": limit, "code": code, "log": log.text(), "seconds": time.monotonic() - began}
