@@ -25,6 +25,12 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add("--corpus", action="append", default=[], metavar="DIR", help="run the entries in DIR")
     add("--tag", action="append", default=[], help="only entries with this tag; repeat it for any of several")
     add("--results", metavar="FILE.json", help="write every verdict to this file")
+    add(
+        "--update",
+        action="store_true",
+        help="record passes in the entries, and close the ranges of fixed bugs",
+    )
+    add("--accept-new", action="store_true", help="with --update, record new failures too")
     add("--python", metavar="PATH", help="the interpreter that has the compiler")
     # pytest-timeout owns --timeout where it is installed.
     flags = ["--check-timeout"] + ([] if pluginmanager.hasplugin("timeout") else ["--timeout"])
@@ -32,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add("--memory", metavar="SIZE", help="limit for one check, such as 4G")
     add("--rtol", type=float, help="relative tolerance, in place of the measured one")
     add("--atol", type=float, help="absolute tolerance, in place of the measured one")
-    add("--seed", type=int, default=0, help="for generated inputs and neighbours")
+    add("--seed", type=int, default=0, help="for generated inputs")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -28,6 +28,8 @@ class Result(BaseModel):
     tags: list[str] = []
     source: str | None = None
     compiler: str
+    recorded_as: str = ""
+    """The compiler without the options that do not bear on this kind of model."""
     options: dict[str, Any] = {}
     release: str
     hardware: str = ""

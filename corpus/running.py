@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from nnrepro.corpus.entry import BUILT_IN, Entry, require_corpus
 from nnrepro.corpus.expectations import Finding, Status, assess, hardware, recorded
 from nnrepro.corpus.matrix import LEGEND, matrix
 from nnrepro.corpus.results import Result, read_results, write_results
+from nnrepro.corpus.updating import update_entry
 from nnrepro.errors import InputError, NoVerdict, unknown
 from nnrepro.runners.registry import Compiler, installed_compilers, parse_compiler, require_installed
 from nnrepro.settings import Settings, parse_size
@@ -37,6 +39,10 @@ class CorpusRun:
         self._named = list(dict.fromkeys(map(parse_compiler, option.compiler)))
         self._settings = Settings(option.check_timeout, parse_size(option.memory), option.rtol, option.atol)
         self._results: list[Result] = []
+        self._by_folder: dict[str, list[Result]] = defaultdict(list)
+        self._updated: list[str] = []
+        if option.accept_new and not option.update:
+            raise InputError("--accept-new records failures, so it needs --update too")
         self._path = config.invocation_params.dir / option.results if option.results else None
         for corpus in option.corpus:
             require_corpus(config.invocation_params.dir / corpus)
@@ -83,7 +89,8 @@ class CorpusRun:
 
         self._judge.start(compiler, entry.kind(twin))
         release, path = self._judge.release(compiler, entry.kind(twin)), entry.file(twin)
-        is_flaky = any(failure.flaky for failure in recorded(entry.record, str(compiler), release, twin))
+        recorded_as = str(compiler.for_kind(entry.kind(twin)))
+        is_flaky = any(failure.flaky for failure in recorded(entry.record, recorded_as, release, twin))
         seen: dict[str, Any] = {}
         try:
             fragment = load_file(path, default_seed=self._option.seed)
@@ -91,7 +98,7 @@ class CorpusRun:
                 verdict = self._judge.check(fragment, compiler, self._settings.over(entry.settings))
                 if verdict.outcome is not Outcome.PASS:
                     break
-            finding = assess(entry.record, str(compiler), release, twin, verdict)
+            finding = assess(entry.record, recorded_as, release, twin, verdict)
             seen = {
                 **verdict.to_json(),
                 "log": verdict.log[-LOG_CHARACTERS:] if verdict.outcome.is_failure else "",
@@ -108,6 +115,7 @@ class CorpusRun:
             tags=entry.record.tags,
             source=entry.record.source,
             compiler=str(compiler),
+            recorded_as=recorded_as,
             options=dict(compiler.options),
             release=release,
             hardware=hardware(),
@@ -132,16 +140,22 @@ class CorpusRun:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, Check) and item.result and report.when == "call":
-            report.nnrepro = item.result.model_dump_json()  # type: ignore[attr-defined]
+            report.nnrepro = [str(item.entry.folder), item.result.model_dump_json()]  # type: ignore[attr-defined]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._is_controller and hasattr(report, "nnrepro"):
-            self._results.append(Result.model_validate_json(report.nnrepro))
+            folder, result = report.nnrepro
+            self._results.append(Result.model_validate_json(result))
+            self._by_folder[folder].append(self._results[-1])
 
     def pytest_sessionfinish(self) -> None:
         if self._is_controller and self._path and self._results:
             write_results(self._path, self._results)
+        # Only the controller writes, and only now, so xdist's workers never race.
+        for folder, results in self._by_folder.items() if self._option.update else ():
+            if update_entry(Path(folder), results, self._option.accept_new):
+                self._updated.append(results[0].entry)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._results:
@@ -153,6 +167,9 @@ class CorpusRun:
         for result in self._results:
             if result.status is Status.FIXED:
                 terminalreporter.line(f"fixed: {result.name} on {result.compiler} {result.release}")
+
+        if self._option.update:
+            terminalreporter.line(f"updated: {', '.join(sorted(self._updated)) or 'nothing'}")
 
     def pytest_unconfigure(self) -> None:
         if "_judge" in vars(self):

@@ -16,7 +16,7 @@ from nnrepro.reducer.passes.simplify import with_call, with_plain_ops
 from nnrepro.reducer.passes.sizes import UNBOUNDED
 from nnrepro.reducer.passes.values import fills
 from nnrepro.reducer.problem import OutOfBudget, Problem
-from nnrepro.reducer.shapes import Solver
+from nnrepro.reducer.shapes import Sizes, Solver
 from nnrepro.runners.references import Invalid
 from nnrepro.text import counted
 from nnrepro.verdict import Outcome
@@ -98,30 +98,53 @@ class _Explainer:
             phrase = known.get((position, knob.place), phrase)  # type: ignore[arg-type]
         return self.title(node), phrase
 
+    def _neighbours(self, solver: Solver, knob: Knob) -> Iterator[tuple[int, Sizes, list[Knob]]]:
+        """The nearest sizes that fit, each with its solution and the other knobs that it changes.
+
+        Dimensions that change in proportion are tied, and go without saying.
+        """
+        size = solver.sizes[knob]
+        for other in [*range(size - 1, 0, -1)][:2] or [2]:
+            if (sizes := solver.assignment({knob: other})) is not None:
+                tied = [
+                    k
+                    for k, n in sizes.items()
+                    if k.kind != "attribute" and n * size == other * solver.sizes[k]
+                ]
+                weights = [k for k in sizes if k.kind == "dim" and k.place == 1 and self._is_kernel(k.owner)]
+                yield other, sizes, [k for k in sizes if k != knob and k not in tied + weights]
+
+    def _is_kernel(self, name: str | int) -> bool:
+        """A convolution's weight, whose depth follows from its channels and groups."""
+        readers = self.graph.consumers.get(name, []) if isinstance(name, str) else []
+        return any(self.dialect.convolution(node) and node.inputs[1] == name for node in readers)
+
     def vary_sizes(self) -> None:
         solver = Solver(self.dialect, self.graph)
+        nearest = {
+            knob: list(self._neighbours(solver, knob))
+            for knob, size in solver.sizes.items()
+            if int(knob.kind != "dim") < size < UNBOUNDED
+            and (isinstance(knob.owner, int) or knob.owner in self.graph.consumers)
+        }
+
+        def is_confounded(knob: Knob) -> bool:
+            return all(also for _, _, also in nearest[knob])
+
         told: set[Knob] = set()
-        for knob, size in sorted(solver.sizes.items(), key=lambda item: (item[0].kind != "dim", -item[1])):
-            if knob in told or not 0 < size < UNBOUNDED or (knob.kind != "dim" and size == 1):
-                continue
-            if isinstance(knob.owner, str) and knob.owner not in self.graph.consumers:
-                continue
-            seen: dict[str, list[str]] = {}
-            for other in [*range(size - 1, 0, -1)][:2] or [2]:
-                sizes = solver.assignment({knob: other})
-                if sizes is not None and (result := self.result(solver.applied(sizes))):
-                    # Tied dimensions go without saying, but a changed attribute could be the real cause.
-                    also = [
-                        self.wording(k)[1].format(n)
-                        for k, n in sizes.items()
-                        if k != knob and k.kind == "attribute"
-                    ]
-                    seen.setdefault(result, []).append(
-                        f"{other}" + (f" (and {', '.join(also)})" if also else "")
-                    )
-                    told.update(k for k in sizes if k.kind == "dim" and not also)
-            owner, phrase = self.wording(knob)
+        for knob in sorted(nearest, key=lambda k: (is_confounded(k), k.kind != "dim", -solver.sizes[k])):
+            size, seen = solver.sizes[knob], dict[str, list[str]]()
+            # A result that another size already accounts for says nothing about this one.
+            explained = is_confounded(knob) and (
+                size == 1 or any(told.intersection(a) for _, _, a in nearest[knob])
+            )
+            for other, sizes, also in () if knob in told or explained else nearest[knob]:
+                if result := self.result(solver.applied(sizes)):
+                    changes = ", ".join(self.wording(k)[1].format(sizes[k]) for k in also)
+                    seen.setdefault(result, []).append(f"{other} (and {changes})" if also else str(other))
+                    told.update(k for k in sizes if k not in also)
             if seen:
+                owner, phrase = self.wording(knob)
                 others = "; ".join(f"{result} with {' or '.join(sizes)}" for result, sizes in seen.items())
                 sentences = self.found.incidental if set(seen) == {FAILS} else self.found.conditions
                 sentences.append(f"{owner}: fails with {phrase.format(size)}, {others}")

@@ -69,6 +69,7 @@ def reduce_model(fragment: Fragment, subject: Subject, judge: Judge, plan: Plan)
     """Raises `NothingToReduce` if the model does not fail."""
     began = time.monotonic()
     judge.start(subject, fragment.kind)
+    subject = subject if isinstance(subject, Command) else subject.for_kind(fragment.kind)
     digest = hashlib.sha256(getattr(fragment, "function", "").encode())
     with fragment.path.open("rb") as file:
         digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -64,6 +64,12 @@ class Solver:
     def _baseline(self) -> _State:
         return self._state({}, lenient=True)
 
+    @cached_property
+    def _reshape_knobs(self) -> set[Knob]:
+        return {
+            knob for node in self._graph.nodes for knob in self._dialect.reshape_target(self._graph, node)
+        }
+
     def fits(self) -> bool:
         return self._state({}).fitted == len(self._graph.nodes)
 
@@ -73,6 +79,8 @@ class Solver:
         return None if sizes is None else self.applied(sizes)
 
     def assignment(self, fixed: Sizes) -> Sizes | None:
+        if any(size == 0 and knob in self._reshape_knobs for knob, size in fixed.items()):
+            return None  # there, 0 is no size but "as the input"
         order = itertools.count()
         first = self._state(fixed)
         if first.fitted == len(self._graph.nodes):

@@ -9,7 +9,8 @@ from nnrepro.text import counted, one_line, printable
 MOST_ORIGINS = 12
 
 
-def summary(result: Reduction, python: str | None = None) -> str:
+def summary(result: Reduction, flags: list[str]) -> str:
+    """`flags` are those that the next command needs to find the compiler."""
     folder = min(os.path.relpath(result.folder), str(result.folder), key=len)
     where = f"{result.compiler} {result.release}" if result.compiler else "the check command"
     lines = [
@@ -32,5 +33,5 @@ def summary(result: Reduction, python: str | None = None) -> str:
         if result.original_weights
         else "None of your values remain in it."
     )
-    command = ["nnrepro", "add", folder, "--name", "NAME", *(["--python", python] if python else [])]
+    command = ["nnrepro", "add", folder, "--name", "NAME", *flags]
     return "\n".join([*lines, f"Saved in {folder}. {weights}", f"Next: {shlex.join(command)}"])

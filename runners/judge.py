@@ -94,7 +94,7 @@ class Judge:
     def _run(
         self, compiler: Compiler, kind: str, settings: Settings, python: str | None, **arguments: Any
     ) -> Reply:
-        arguments = {"source": compiler.source, "options": dict(compiler.options), **arguments}
+        arguments = {"source": compiler.source, "options": compiler.options_for(kind), **arguments}
         pool = self._pool(compiler, kind, python)
         return pool.call(f"jobs:run_{kind}", settings.seconds, settings.memory_bytes, **arguments)
 
@@ -142,7 +142,7 @@ class Judge:
         spent = time.monotonic() - began
         model = {"model": fragment.to_wire(), "given": expected.torch["given"], "cwd": os.getcwd()}
         reply = self._run(
-            compiler, "torch", settings, python, options={**dict(compiler.options), **extra}, **model
+            compiler, "torch", settings, python, options={**compiler.options_for("torch"), **extra}, **model
         )
         if reply.returned:
             return _compared(reply, expected, compiler, settings, spent), expected

@@ -47,7 +47,7 @@ def _typed(array: Any, port: Any) -> Any:
     return array.view(ml_dtypes.bfloat16)
 
 
-def compile_onnx(path: str, inputs: dict[str, Any], shapes: str) -> Callable[..., Any]:
+def compile_onnx(path: str, inputs: dict[str, Any]) -> Callable[..., Any]:
     import openvino as ov
 
     model = ov.Core().read_model(path)
@@ -75,7 +75,7 @@ RUNNER = Runner(
     compile_onnx=compile_onnx,
     compile_torch=compile_torch,
     options={"shapes": ["static", "dynamic"]},
-    refusals=[r"No conversion rule found for operations: ([^\n]+)", r"Unsupported operation of type: (\w+)"],
+    refusals=[r"No conversion rule found for operations: ([^\n]+)"],
     takes_torchscript=True,
     precision="float32",
 )

@@ -1,6 +1,10 @@
 """The known compilers, and the `name[==release][:option=value,...]` syntax that picks one."""
 
+import contextlib
 import functools
+import importlib.metadata
+import importlib.util
+import inspect
 import json
 import os
 import re
@@ -8,7 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -18,23 +22,41 @@ from nnrepro.errors import InputError, unknown
 from nnrepro.runners.interface import Runner
 from nnrepro.runners.jobs import load_runner
 
-SOURCES = {
-    name: name.replace("-", "_")
-    for name in ("onnxruntime", "openvino", "tvm", "iree", "inductor", "torchscript", "torch-onnx")
-}
+BUILT_IN = ("onnxruntime", "openvino", "tvm", "iree", "inductor", "torchscript", "torch-onnx")
+ENTRY_POINTS = "nnrepro.runners"
+
+
+@functools.cache
+def sources() -> dict[str, str]:
+    """For each compiler, its module here, or the file of the module that an entry point names."""
+    found = {name: name.replace("-", "_") for name in BUILT_IN}
+    for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        with contextlib.suppress(ImportError):  # a broken package must not take the other compilers with it
+            if (spec := importlib.util.find_spec(point.module)) and spec.origin:
+                found.setdefault(point.name, spec.origin)
+    return found
+
+
+def _runner(source: str) -> Runner:
+    try:
+        runner = load_runner(source)
+    except Exception as error:
+        reason = "it defines no RUNNER" if isinstance(error, KeyError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"the runner {source} does not load ({reason}); see docs/compilers.md") from error
+    if not isinstance(runner, Runner) or not (runner.compile_onnx or runner.compile_torch):
+        raise InputError(f"RUNNER in {source} has to be a Runner with compile_onnx or compile_torch")
+    return runner
 
 
 @dataclass(frozen=True)
 class Compiler:
     name: str
+    source: str
+    """A module of this package, or the path of a runner's file."""
     options: tuple[tuple[str, Any], ...] = ()
     """All of them, with defaults filled in."""
     release: str | None = None
     """The release that the user asked for."""
-
-    @property
-    def source(self) -> str:
-        return SOURCES[self.name]
 
     @property
     def runner(self) -> Runner:
@@ -44,10 +66,22 @@ class Compiler:
         """A PyTorch model reaches an ONNX-only compiler by export."""
         return kind == "torch" or self.runner.compile_onnx is not None
 
+    def for_kind(self, kind: str) -> "Compiler":
+        """With the options that do not bear on this kind of model at their defaults."""
+        defaults = {key: values[0] for key, values in self.runner.options.items()}
+        return replace(self, options=tuple((defaults | self.options_for(kind)).items()))
+
+    def options_for(self, kind: str) -> dict[str, Any]:
+        """Those that the runner's function for this kind of model takes."""
+        function = (kind == "torch" and self.runner.compile_torch) or self.runner.compile_onnx
+        taken = inspect.signature(function).parameters if function else {}
+        return {key: value for key, value in self.options if key in taken}
+
     @property
     def pinned(self) -> str:
-        """As the user would write it, with the release if they asked for one."""
-        return str(self).replace(self.name, f"{self.name}=={self.release}", 1) if self.release else str(self)
+        """As the user would write it: with the release or the file, if they named one."""
+        head = self.name if sources().get(self.name) == self.source else self.source
+        return head + (f"=={self.release}" if self.release else "") + str(self).removeprefix(self.name)
 
     def __str__(self) -> str:
         changed = [
@@ -63,14 +97,17 @@ def _spell(value: Any) -> str:
 def parse_compiler(text: str) -> Compiler:
     head, _, tail = text.partition(":")
     name, pinned, release = (part.strip() for part in head.partition("=="))
-    if name not in SOURCES:
-        raise unknown("compiler", name, SOURCES)
+    if name not in sources() and not name.endswith(".py"):
+        raise unknown("compiler", name, sources())
+    source = sources().get(name) or os.path.abspath(name)
+    runner = _runner(source)
+    name = name if name in sources() else runner.name
     if pinned:
         try:
             Version(release)
         except InvalidVersion:
             raise InputError(f"{release!r} is not a release; write it like {name}==1.2.0") from None
-    allowed = load_runner(SOURCES[name]).options
+    allowed = runner.options
     options = {key: values[0] for key, values in allowed.items()}
     for setting in filter(str.strip, tail.split(",")):
         key, _, value = (part.strip() for part in setting.partition("="))
@@ -84,12 +121,12 @@ def parse_compiler(text: str) -> Compiler:
         if value.lower() not in choices and len(choices) > 1:
             raise unknown(f"value for {name}:{key}", value, choices)
         options[key] = choices.get(value.lower(), value)
-    return Compiler(name, tuple(options.items()), release or None)
+    return Compiler(name, source, tuple(options.items()), release or None)
 
 
 def canonical(text: str) -> str:
     """One spelling for each choice of options. A compiler that is not known here may be someone's own."""
-    return str(parse_compiler(text)) if re.split("[:=]", text)[0].strip() in SOURCES else text
+    return str(parse_compiler(text)) if re.split("[:=]", text)[0].strip() in sources() else text
 
 
 _LOOK_UP = """
@@ -105,28 +142,28 @@ print("\\n" + json.dumps({name: release(name) for name in sys.argv[1:]}))
 """
 
 
-@functools.cache
-def installed_releases(python: str | None = None) -> dict[str, str | None]:
-    """Each compiler's release in that interpreter's environment, found without importing any."""
-    distributions = {name: load_runner(source).distribution for name, source in SOURCES.items()}
-    command = [python or sys.executable, "-c", _LOOK_UP, *distributions.values()]
+def _look_up(python: str | None, distributions: list[str]) -> list[str | None]:
+    """The releases in that interpreter's environment, found without importing any."""
+    program = os.path.abspath(shutil.which(python) or python) if python else sys.executable
     try:
         # In an empty folder, where nothing can pass for an installed package.
         with tempfile.TemporaryDirectory() as empty:
-            program = shutil.which(command[0]) or command[0]
+            command = [program, "-c", _LOOK_UP, *distributions]
             done = subprocess.run(
-                [os.path.abspath(program), *command[1:]],
-                capture_output=True,
-                check=True,
-                cwd=empty,
-                stdin=subprocess.DEVNULL,
+                command, capture_output=True, check=True, cwd=empty, stdin=subprocess.DEVNULL
             )
         found = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
         raise InputError(
-            f"--python {python} does not run as Python 3.8 or later; give the path of an interpreter"
+            f"--python {python} does not run as Python 3.8 or later; give an interpreter's path"
         ) from error
-    return {name: found[distribution] for name, distribution in distributions.items()}
+    return [found[distribution] for distribution in distributions]
+
+
+@functools.cache
+def installed_releases(python: str | None = None) -> dict[str, str | None]:
+    distributions = [_runner(source).distribution for source in sources().values()]
+    return dict(zip(sources(), _look_up(python, distributions), strict=True))
 
 
 def installed_compilers(python: str | None = None) -> list[Compiler]:
@@ -134,7 +171,12 @@ def installed_compilers(python: str | None = None) -> list[Compiler]:
 
 
 def require_installed(compiler: Compiler, python: str | None) -> None:
-    release = installed_releases(python)[compiler.name]
+    is_listed = sources().get(compiler.name) == compiler.source
+    release = (
+        installed_releases(python)[compiler.name]
+        if is_listed
+        else _look_up(python, [compiler.runner.distribution])[0]
+    )
     if release is None:
         where = f"in {python}" if python else "here"
         raise InputError(f"{compiler.name} is not installed {where}; get it with: {compiler.runner.install}")

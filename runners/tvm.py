@@ -42,9 +42,7 @@ def _arrays(result: Any) -> list[Any]:
     return [array for item in result if item is not None for array in _arrays(item)]
 
 
-def compile_onnx(
-    path: str, inputs: dict[str, Any], decompose: bool, fuse: bool, frontend: str
-) -> Callable[..., Any]:
+def compile_onnx(path: str, inputs: dict[str, Any], fuse: bool) -> Callable[..., Any]:
     import onnx
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx

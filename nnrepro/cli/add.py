@@ -83,7 +83,9 @@ def add(
     command = check or (result.check if result and not compiler else None)
     if not (command or compiler or known):
         raise InputError(f"{folder} names no compiler to check it on; pass -c COMPILER")
-    subject = Command(command) if command else parse_compiler(compiler or known[0].compiler)
+    subject = (
+        Command(command) if command else parse_compiler(compiler or known[0].compiler).for_kind(entry.kind())
+    )
     expected = [text for failure in known if failure.compiler == str(subject) for text in failure.signature]
     expected += [result.signature] if result and command else []
     is_flaky = any(failure.flaky for failure in known) or bool(result and result.failure_rate)

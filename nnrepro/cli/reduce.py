@@ -88,4 +88,6 @@ def reduce(
         ]
         print(json.dumps(found_json if every_bug else found_json[0], indent=2))
     else:
-        print("\n\n".join(summary(result, python) for result in reductions))
+        is_unusual = not isinstance(subject, Command) and subject.pinned != str(subject)
+        flags = ["-c", compiler or ""] * is_unusual + (["--python", python] if python else [])
+        print("\n\n".join(summary(result, flags) for result in reductions))

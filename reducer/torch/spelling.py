@@ -82,7 +82,7 @@ def name_of(function: Callable[..., Any]) -> str | None:
 def without_defaults(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Python-level functions pass on every keyword, whether or not the user typed it."""
     defaults: dict[str, Any] = dict(_IMPLIED)
-    if inspect.isfunction(function):
+    if inspect.isfunction(inspect.unwrap(function)):
         defaults |= {
             name: parameter.default for name, parameter in inspect.signature(function).parameters.items()
         }

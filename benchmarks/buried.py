@@ -1,0 +1,73 @@
+"""Buries each failing PyTorch entry in a model of over 100 ops, and reduces it again.
+
+`python benchmarks/buried.py [ENTRY...]`. The entry keeps its own inputs, since several of these bugs
+need to write to one; its results are mixed into the middle of a deep residual network.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import nnrepro_reduce
+from tabulate import tabulate
+
+from nnrepro.corpus.entry import BUILT_IN, entry_folders, load_entry
+from nnrepro.fragment import TorchFragment
+from nnrepro.reducer.torch.capture import forms
+
+HOST = """
+import runpy
+
+import torch
+from torch import nn
+
+
+class Host(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(36))
+        self.case = case
+
+    def forward(self, h, {names}):
+        for depth, layer in enumerate(self.layers):
+            h = h + torch.tanh(layer(h))
+            if depth == 17:
+                results = self.case({names})
+                for result in results if isinstance(results, tuple) else [results]:
+                    h = h + torch.sin(result.float()).sum()
+        return h
+
+
+def build():
+    case, inputs = runpy.run_path({path!r})["build"]()
+    return Host(case).eval(), (torch.randn(2, 8), *inputs)
+"""
+
+
+def compiler_of(entry):
+    """The first compiler on which the entry has a measured failure; for most, the one it was written for."""
+    return next((f.compiler for f in entry.record.failures if f.evidence == "measured"), None)
+
+
+def main(names):
+    Path("out").mkdir(exist_ok=True)
+    scratch, rows = Path(tempfile.mkdtemp(prefix="buried-", dir="out")), []
+    for entry in map(load_entry, entry_folders(BUILT_IN)):
+        is_wanted = entry.name in names if names else "founding" not in entry.record.tags
+        if entry.kind() != "torch" or not is_wanted or not (compiler := compiler_of(entry)):
+            continue
+        graph = next(forms(TorchFragment(entry.model), print))[1]
+        inputs = ", ".join(f"x{n}" for n in range(sum(source.is_input for source in graph.sources.values())))
+        host = scratch / f"{entry.name}.py"
+        host.write_text(HOST.format(names=inputs, path=str(entry.model)))
+        run, result = nnrepro_reduce(host, scratch / entry.name, "-c", compiler)
+        found = [result[key] for key in ("ops_before", "ops_after", "checks")] if result else [None] * 3
+        rows.append([entry.name, compiler, graph.ops, *found, round(run.seconds)])
+        print(*rows[-1], file=sys.stderr, flush=True)
+    print(
+        tabulate(rows, ["Entry", "Compiler", "Own ops", "Buried", "Reduced", "Checks", "Seconds"], "github")
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

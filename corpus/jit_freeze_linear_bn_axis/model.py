@@ -1,0 +1,30 @@
+import numpy as np
+import torch
+from torch import nn
+
+
+def randn(*shape, seed):
+    return torch.tensor(np.random.RandomState(seed).standard_normal(shape), dtype=torch.float32)
+
+
+def seeded(model):
+    """Default initialisation varies with the CPU and the release, so every weight is drawn here."""
+    for seed, (name, tensor) in enumerate(model.state_dict().items(), 100):
+        if tensor.is_floating_point() and name.endswith(("weight", "bias", "mean", "var")):
+            values = randn(*tensor.shape, seed=seed) / 4
+            tensor.copy_(values.abs() + 0.5 if name.endswith("var") else values)
+    return model.eval()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(5, 4)
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return self.norm(self.fc(x))
+
+
+def build():
+    return seeded(Model()), (randn(2, 4, 5, seed=0),)

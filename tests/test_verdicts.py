@@ -1,0 +1,152 @@
+import uuid
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import RELU, STAND_IN, needs, write_onnx, write_torch
+
+from nnrepro.errors import InputError, NoVerdict
+from nnrepro.loading import load_file
+from nnrepro.runners import torch_models
+from nnrepro.runners.registry import parse_compiler
+from nnrepro.settings import Settings
+
+SIN = RELU.replace("Relu", "Sin")
+
+
+def check(judge, path, compiler, inputs=None, **settings):
+    return judge.check(load_file(path, inputs=inputs), parse_compiler(compiler), Settings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("fault", "signature"),
+    [
+        ("none", "pass at compare"),
+        ("no-device", "compiled at compile"),
+        ("error", "error at compile: KeyError: _"),
+        ("exit", "error at compile: exit status 0"),
+        ("crash", "crash at compile: SIGSEGV"),
+        ("kill-worker", "crash at compile: SIGKILL"),
+        ("hang", "timeout at compile"),
+        ("memory", "memory at compile"),
+        ("wrong", "mismatch at compare"),
+        ("fallback", "fallback at compile: _ of _ ops left on the host"),
+        ("unsupported", "unsupported at compile: Sin"),
+        ("noise", "pass at compare"),
+        ("daemon", "pass at compare"),
+    ],
+)
+def test_each_misbehaviour_of_the_stand_in_costs_one_verdict(judge, tmp_path, fault, signature):
+    marker = uuid.uuid4().hex
+    compiler = f"{STAND_IN}:fault={fault},marker={marker}"
+    verdict = check(
+        judge, write_onnx(tmp_path, SIN), compiler, timeout=1 if fault == "hang" else 60, memory=500 << 20
+    )
+    assert str(verdict.signature) == signature
+    assert len(verdict.log) < 100_000 and "\x1b" not in verdict.log
+    assert not [p for p in psutil.process_iter(["cmdline"]) if marker in (p.info["cmdline"] or [])]
+    assert not check(judge, write_onnx(tmp_path, RELU), compiler).outcome.is_failure
+
+
+def test_a_model_that_no_reference_runs_is_invalid(judge, tmp_path):
+    path = write_onnx(tmp_path, "g (float[2] x, float[3] z) => (float[2] y) { y = Add(x, z) }")
+    assert check(judge, path, "onnxruntime").outcome == "invalid"
+
+
+def test_one_reference_stands_in_for_the_other(judge, tmp_path):
+    conv = write_onnx(
+        tmp_path, "g (double[1,1,3] x, double[1,1,1] w) => (double[1,1,3] y) { y = Conv(x, w) }"
+    )
+    assert check(judge, conv, "onnxruntime").signature.operators == ("Conv",)
+    gelu = write_onnx(
+        tmp_path, RELU.replace("Relu", "com.microsoft.Gelu"), opsets='"": 18, "com.microsoft": 1'
+    )
+    assert check(judge, gelu, "onnxruntime").outcome == "pass"
+
+
+def test_amplified_rounding_is_not_a_mismatch(judge, tmp_path):
+    needs("openvino")
+    body = "g (float[64,64] x) => (float[64,64] y) <float k = {1e6}> { a = MatMul(x, x) b = Mul(a, k) y = Sin(b) }"
+    assert check(judge, write_onnx(tmp_path, body), "openvino").outcome == "pass"
+
+
+def test_random_ops_are_refused_by_name(judge, tmp_path):
+    with pytest.raises(NoVerdict, match="RandomNormalLike"):
+        check(judge, write_onnx(tmp_path, RELU.replace("Relu", "RandomNormalLike")), "onnxruntime")
+    with pytest.raises(NoVerdict, match="random numbers in rand"):
+        check(
+            judge, write_torch(tmp_path, "def forward(self, x): return x + torch.rand_like(x)"), "torchscript"
+        )
+
+
+def test_a_missing_provider_is_no_pass(judge, tmp_path):
+    with pytest.raises(InputError, match="no provider 'nowhere'"):
+        check(judge, write_onnx(tmp_path, RELU), "onnxruntime:provider=nowhere")
+    assert check(judge, write_onnx(tmp_path, RELU), "onnxruntime:provider=azure").outcome == "fallback"
+
+
+def test_a_failure_of_the_exporter_is_not_charged_to_the_compiler(judge, tmp_path):
+    path = write_torch(
+        tmp_path, "def forward(self, x):\n    y = x + 1\n    y.diagonal().zero_()\n    return y"
+    )
+    with pytest.raises(NoVerdict, match="-c torch-onnx"):
+        check(judge, path, "onnxruntime")
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"),
+    [
+        ("def forward(self, x): return x + 1", "torch.randn(3)"),
+        (
+            "def forward(self, d, n): return {'a': d['p'][0] * n, 'b': None, 'c': 3}",
+            "({'p': [torch.randn(3)]}, 2)",
+        ),
+        ("def forward(self, *, x, flip): return -x if flip else x", "{'x': torch.randn(3), 'flip': True}"),
+        ("def forward(self, x): return x.add_(1), [x * 2]", "torch.randn(3).bfloat16()"),
+    ],
+)
+def test_kinds_of_torch_inputs_and_outputs(judge, tmp_path, forward, inputs):
+    assert check(judge, write_torch(tmp_path, forward, inputs), "torchscript").outcome == "pass"
+
+
+def test_weights_that_no_seed_fixes_still_reach_the_compiler(judge, tmp_path):
+    init = "import os; self.w = torch.tensor(list(os.urandom(4))).float()"
+    path = write_torch(tmp_path, "def forward(self, x): return x * self.w", init=init)
+    assert check(judge, path, "torchscript").outcome == "pass"
+
+
+def test_training_mode_and_state_are_refused_by_name(judge, tmp_path):
+    path = write_torch(tmp_path, "def forward(self, x): return self.drop(x)", init="self.drop = nn.Dropout()")
+    path.write_text(path.read_text().replace(".eval()", ""))
+    with pytest.raises(InputError, match=r"drop \(Dropout\) is in training mode"):
+        check(judge, path, "torchscript")
+    init = "self.register_buffer('n', torch.zeros(1))"
+    with pytest.raises(NoVerdict, match="from one call to the next"):
+        check(
+            judge,
+            write_torch(tmp_path, "def forward(self, x): return x + self.n.add_(1)", init=init),
+            "torchscript",
+        )
+
+
+def test_an_exception_in_the_users_file_is_shown_as_theirs(judge, tmp_path):
+    (tmp_path / "helper.py").write_text("def size():\n    return {}['width']\n")
+    path = write_torch(tmp_path, "def forward(self, x): return x", init="import helper; helper.size()")
+    with pytest.raises(InputError, match=r"your model's file raised KeyError at helper.py:2"):
+        check(judge, path, "torchscript")
+
+
+def test_packed_tensors_keep_strides_and_aliasing():
+    base = torch.arange(12.0).reshape(3, 4)
+    whole, column = torch_models.copied([base, base.t()[1]])
+    column.zero_()
+    assert column.stride() == (4,) and whole[:, 1].tolist() == [0, 0, 0] and base[1, 1] == 5
+
+
+def test_generated_indices_are_in_range(tmp_path):
+    body = "g (float[3,50] table, int64[N,200] ids) => (float[N,200,50] y) { i = Identity(ids) y = Gather(table, i) }"
+    notes = []
+    ids = load_file(write_onnx(tmp_path, body), tell=notes.append).inputs["ids"]
+    assert ids.shape == (1, 200) and np.unique(ids).tolist() == [0, 1, 2]
+    assert "1x200" in notes[0]
