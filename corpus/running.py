@@ -19,6 +19,7 @@ from nnrepro.corpus.results import Result, read_results, write_results
 from nnrepro.corpus.updating import update_entry
 from nnrepro.errors import InputError, NoVerdict, unknown
 from nnrepro.runners.registry import Compiler, installed_compilers, parse_compiler, require_installed
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_size
 from nnrepro.verdict import Outcome
 
@@ -62,7 +63,7 @@ class CorpusRun:
     def _judge(self) -> "Judge":
         from nnrepro.runners.judge import Judge
 
-        return Judge(self._option.python)
+        return Judge(Workers(self._option.python))
 
     def compilers_for(self, entry: Entry, twin: bool) -> Iterator[Compiler]:
         """Those that were named; or every installed one, also with the options that the entry's failures need."""
@@ -173,7 +174,7 @@ class CorpusRun:
 
     def pytest_unconfigure(self) -> None:
         if "_judge" in vars(self):
-            self._judge.close()
+            self._judge.workers.close()
 
 
 def _require_writable(path: Path) -> None:

@@ -21,6 +21,7 @@ from nnrepro.reducer.reduction import Plan, reduce_model
 from nnrepro.reducer.result import Reduction as Reduction
 from nnrepro.runners.judge import Judge
 from nnrepro.runners.registry import parse_compiler
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_size
 from nnrepro.text import one_line
 from nnrepro.verdict import Verdict
@@ -107,7 +108,7 @@ def check(
     arguments are the command line's flags. Raises `InputError` on bad input.
     """
     chosen, settings = parse_compiler(compiler), Settings(timeout, parse_size(memory), rtol, atol)
-    with Judge(python) as judge, _fragment(model, inputs) as (fragment, defaults):
+    with Judge(Workers(python)) as judge, _fragment(model, inputs) as (fragment, defaults):
         return check_model(judge, fragment, chosen, settings.over(defaults))
 
 
@@ -130,7 +131,7 @@ def reduce(
     Raises `NothingToReduce` if the model does not fail, and `InputError` on bad input.
     """
     chosen, settings = parse_compiler(compiler), Settings(timeout, parse_size(memory), rtol, atol)
-    with Judge(python) as judge, _fragment(model, inputs) as (fragment, defaults):
+    with Judge(Workers(python)) as judge, _fragment(model, inputs) as (fragment, defaults):
         folder = Path(output or Path(tempfile.mkdtemp(prefix="nnrepro-"), "reduced"))
         return reduce_model(
             fragment, chosen, judge, Plan(folder, settings.over(defaults), budget=budget, jobs=jobs)

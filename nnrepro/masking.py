@@ -9,6 +9,7 @@ MESSAGE_WORDS = 32
 """Past this, messages tend to be dumps of the graph."""
 
 _TYPE_NAME = re.compile(r"(?:[A-Z]+[a-z]+)+[A-Z]*")
+_OP_NAME = re.compile(r"(?:aten|onnx|prim|torch)[.:][\w.:]+")
 _QUOTED = re.compile(r"""(?<![\w])(?:'[^'\n]*'|"[^"\n]*"|`[^`\n]*`)(?![\w])""")
 _BRACKETED = re.compile(r"\([^()\[\]{}]*\)|\[[^()\[\]{}]*\]|\{[^()\[\]{}]*\}")
 _TOKEN = re.compile(r"[-+%@]?[\w/\\](?:[\w/\\.+-]*[\w/\\])?")
@@ -22,7 +23,8 @@ def mask(message: str, names: Collection[str] = ()) -> str:
 
     def mask_quoted(match: re.Match[str]) -> str:
         inner = match[0][1:-1]
-        return inner if _TYPE_NAME.fullmatch(inner) and inner not in names else "_"
+        is_kept = _TYPE_NAME.fullmatch(inner) or _OP_NAME.fullmatch(inner)
+        return inner if is_kept and inner not in names else "_"
 
     def mask_token(match: re.Match[str]) -> str:
         # A name that is a plain word ("input") may as well be the compiler's own word.

@@ -79,12 +79,12 @@ class Source:
     def filled(self, fill: Fill) -> "Source":
         return replace(self, array=fill.array(self.array.shape, self.array.dtype), fill=fill)
 
-    def resized(self, shape: tuple[int, ...]) -> "Source":
+    def resized(self, shape: tuple[int, ...], keep_end: bool = False) -> "Source":
         if self.fill:
             return replace(self, array=self.fill.array(shape, self.array.dtype))
         if not self.array.size:
             return replace(self, array=np.zeros(shape, self.array.dtype))
-        array = self.array[tuple(slice(size) for size in shape)]
+        array = self.array[tuple(slice(-size, None) if keep_end else slice(size) for size in shape)]
         for axis, size in enumerate(shape):
             if size > array.shape[axis]:
                 array = array.take(np.arange(size), axis, mode="wrap")

@@ -46,6 +46,19 @@ class Problem:
     side_finds: dict[str, tuple[Graph, Verdict]] = field(default_factory=dict)
     """For each other failure seen, the smallest graph that showed it."""
 
+    _visited: set[object] = field(default_factory=set)
+
+    def is_new_to(self, step: str) -> bool:
+        """Whether `step` has yet to see these nodes. Smaller sizes seldom change what a cut does."""
+        state = (step, self.repeats, tuple((node.key, node.op, node.inputs) for node in self.graph.nodes))
+        is_new = state not in self._visited
+        self._visited.add(state)
+        return is_new
+
+    def restart(self, graph: Graph) -> None:
+        self.graph, self.verdict = graph, self.goal.verdict
+        self._visited.clear()
+
     def judged(self, graph: Graph, first: "Future[Verdict] | None" = None) -> Verdict:
         """The verdict on any graph. Of several runs, a failure is the one that counts."""
         for attempt in range(self.repeats):

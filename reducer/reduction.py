@@ -46,6 +46,8 @@ SAVING_SHARE = 0.1
 """Of the time. Only while the best graph is still large does this skip a step."""
 MOST_SIDE_FINDS, SIDE_FIND_ELEMENTS = 5, 1 << 22
 MOST_BUGS = 20
+REFERENCE_SECONDS = 20.0
+"""What the reference gets for a candidate, on top of a multiple of its time for the whole model."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def reduce_model(fragment: Fragment, subject: Subject, judge: Judge, plan: Plan)
                 "--budget ran out before the search began; give it more seconds, and --resume"
             ) from None
         finally:
-            judge.references.required = None
+            judge.references.reset()
             checker.close()
 
 
@@ -201,7 +203,9 @@ class _Run:
         for dialect, graph in self.forms():
             if isinstance(self.fragment, TorchFragment):
                 self.ops_before = graph.ops
+            began = time.monotonic()
             trace_of(dialect, graph)
+            self.checker.judge.references.seconds = REFERENCE_SECONDS + 30 * (time.monotonic() - began)
             bug = _Bug(
                 self, dialect, graph, goal, self.folder / "bug-1" if self.plan.every_bug else self.folder
             )

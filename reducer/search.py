@@ -135,7 +135,7 @@ class Search:
             self._patience = 4 * self._limits().seconds
             if self._margin > 1 and not self._fails_at(self.whole, self._full_limits()):
                 self._margin, self.near_limit = 1, True
-            problem.graph, problem.verdict = self.whole, problem.goal.verdict
+            problem.restart(self.whole)
             self._run(GUESSES)
             return False
         rate = measure_rate(

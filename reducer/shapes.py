@@ -73,10 +73,10 @@ class Solver:
     def fits(self) -> bool:
         return self._state({}).fitted == len(self._graph.nodes)
 
-    def solve(self, fixed: Sizes) -> Graph | None:
+    def solve(self, fixed: Sizes, keep_end: bool = False) -> Graph | None:
         """The graph with these sizes, and others changed to fit; `None` if no such graph was found."""
         sizes = self.assignment(fixed)
-        return None if sizes is None else self.applied(sizes)
+        return None if sizes is None else self.applied(sizes, keep_end)
 
     def assignment(self, fixed: Sizes) -> Sizes | None:
         if any(size == 0 and knob in self._reshape_knobs for knob, size in fixed.items()):
@@ -162,7 +162,8 @@ class Solver:
         ]
         return {key[0] for key in keys if self._inferred[key] is None}
 
-    def applied(self, sizes: Sizes) -> Graph:
+    def applied(self, sizes: Sizes, keep_end: bool = False) -> Graph:
+        """Tensors of the user's values keep their first elements, or with `keep_end` their last."""
         state = self._state(sizes)
         sources: dict[str, Source] = dict(self._graph.sources)
         for name, places in self._changes(sizes).items():
@@ -171,7 +172,7 @@ class Solver:
                 array.reshape(-1)[list(places)] = list(places.values())  # type: ignore[index]
                 sources[name] = replace(sources[name], array=array)
             elif isinstance(name, str) and (spec := state.specs[name]):
-                sources[name] = sources[name].resized(spec.shape)
+                sources[name] = sources[name].resized(spec.shape, keep_end)
         return self._graph.edited(nodes=tuple(state.nodes), sources=sources)
 
     def _local(self, node: Node) -> list[Knob]:

@@ -1,5 +1,6 @@
 """Lines a compiler's results up with a reference's, and measures the tolerance when it matters."""
 
+import itertools
 from typing import Any
 
 from nnrepro.compare import Array, Comparison, coarsest, compare, is_float
@@ -49,7 +50,9 @@ def agreement(actual: dict[str, Any], expected: Expected, precision: str, settin
         return result
     if expected.random:
         raise NoVerdict(f"the model compiles and runs, but its values cannot be compared: {expected.random}")
-    for seeds in (FIRST_SEEDS, MORE_SEEDS, TIE_SEEDS):
+    rounds = [FIRST_SEEDS, MORE_SEEDS, TIE_SEEDS]
+    # For a small model, starting a job costs more than all the runs.
+    for seeds in [list(itertools.chain(*rounds))] if expected.is_small else rounds:
         probes += map(lined_up, expected.probe(precision, seeds))
         result = compared()
         if result.difference is None:

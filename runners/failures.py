@@ -17,6 +17,11 @@ _NATIVE_LOCATION = re.compile(r"(\w+\.(?:cc|cpp|hpp|cu|h))\"?:(\d+)")
 _SIGNAL_OF_CHILD = re.compile(r"died with <Signals\.(\w+)")
 _STACK_DUMP_FRAME = re.compile(r"^ *#?\d+ +(?:\S+ +)?0x[0-9a-f]+ +([A-Za-z_][\w:]+)", re.M)
 _SIGNAL_HANDLING = re.compile(r"llvm::sys|SignalHandler|^(abort|raise|gsignal|__restore_rt)$")
+_PREAMBLE = re.compile(
+    r"Exception from \S+:\d+:|Check '[^\n]*' failed at \S+:\d+:|FrontEnd API failed with \w+:?"
+    r"|Model wasn't fully converted\. Failed operations detailed log:|callsite\([^\n]*?\):"
+)
+"""What OpenVINO and MLIR put before every message, and would fill its signature."""
 _DUMP = re.compile(r"\n\s*(?:\n|Stack trace|Traceback|Exception raised from)")
 
 
@@ -25,8 +30,8 @@ def _signal_name(number: int) -> str:
 
 
 def _frame(link: dict[str, Any], model_files: Collection[str]) -> str:
-    if native := _NATIVE_LOCATION.search(link["message"]):
-        return f"{native[1]}:{native[2]}"
+    if native := _NATIVE_LOCATION.findall(_headline(link["message"])):
+        return ":".join(native[-1])
     for path, function, _ in reversed(link["frames"]):
         if (
             path not in model_files
@@ -119,4 +124,6 @@ def failure(
         return verdict(Outcome.UNSUPPORTED, described, operators=operators)
     if _OUT_OF_MEMORY.search(described):
         return verdict(Outcome.MEMORY, described)
-    return verdict(Outcome.ERROR, described, kind=kind, message=mask(message, names), frame=frame)
+    return verdict(
+        Outcome.ERROR, described, kind=kind, message=mask(_PREAMBLE.sub("", message), names), frame=frame
+    )

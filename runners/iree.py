@@ -71,9 +71,9 @@ def compile_torch(module: Any, inputs: tuple[Any, ...]) -> Callable[..., Any]:
     from nnrepro.runners.torch_export import export
     from nnrepro.runners.torch_models import dtype_name, tensors_in, to_numpy
 
-    program = export(module, inputs)
+    program = export(module, inputs)  # only for its dtypes: given a program, Turbine would not decompose it
     results = [node.meta.get("val") for node in program.graph.output_node().args[0] if node is not None]
-    aot.export(program).save_mlir("model.mlir")
+    aot.export(module, args=inputs).save_mlir("model.mlir")
     run = _compile([dtype_name(tensor) for tensor in tensors_in(results)])
     return lambda *inputs: run([to_numpy(tensor) for tensor in inputs])
 

@@ -1,9 +1,10 @@
 """The one path from a model and a compiler to a verdict."""
 
+import functools
 import os
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,12 +13,13 @@ from nnrepro.errors import NoVerdict
 from nnrepro.fragment import Fragment, OnnxFragment, TorchFragment
 from nnrepro.onnx_files import all_names, fed_inputs, read_model
 from nnrepro.runners.agreement import agreement
-from nnrepro.runners.client import Pool, Reply
+from nnrepro.runners.client import Reply
 from nnrepro.runners.command import Command
 from nnrepro.runners.failures import failure
-from nnrepro.runners.references import FAST, Expected, Invalid, References
+from nnrepro.runners.references import FAST, QUICK_SECONDS, Expected, Invalid, References
 from nnrepro.runners.registry import Compiler, parse_compiler, require_release
 from nnrepro.runners.torch_onnx import input_position
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings
 from nnrepro.text import one_line
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
@@ -29,50 +31,24 @@ Subject = Compiler | Command
 class Judge:
     """Holds warm workers. Use it in a `with` block; any number of threads may share it."""
 
-    def __init__(self, python: str | None = None) -> None:
-        self.python = python
-        self.references = References()
-        self._pools: dict[tuple[str, str, str | None], Pool] = {}
-        self._lock = threading.Lock()
+    def __init__(self, workers: Workers | None = None) -> None:
+        self.workers = workers or Workers()
+        self.references = References(self.workers)
+        self._is_quick: dict[Compiler, bool] = {}
+        self._beside = ThreadPoolExecutor(64)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self.references.close()
-        for pool in self._pools.values():
-            pool.close()
-
-    def _pool(self, subject: Subject, kind: str, python: str | None) -> Pool:
-        key = (subject.source, kind, python) if isinstance(subject, Compiler) else ("", "", None)
-        with self._lock:
-            if key in self._pools:
-                return self._pools[key]
-            if isinstance(subject, Command):
-                pool = Pool("the worker", "install nnrepro again", None, "command_job:prepare")
-            else:
-                hint = f"get it with: {subject.runner.install}"
-                pool = Pool(subject.name, hint, python, "jobs:prepare", source=subject.source, kind=kind)
-            return self._pools.setdefault(key, pool)
+        self.workers.close()
 
     def start(self, subject: Subject, kind: str) -> None:
-        """Begin the imports that checks of this kind of model need, without waiting for them."""
-        if isinstance(subject, Compiler) and not subject.takes(kind):
-            raise NoVerdict(f"{subject.name} takes PyTorch models, not ONNX; choose another compiler")
-        self.references.start(kind)
-        self._pool(subject, self._native_kind(subject, kind), self.python)
-
-    @staticmethod
-    def _native_kind(subject: Subject, kind: str) -> str:
-        return "onnx" if isinstance(subject, Compiler) and not subject.runner.compile_torch else kind
+        self.workers.start(subject if isinstance(subject, Compiler) else None, kind)
 
     def release(self, compiler: Compiler, kind: str = "onnx") -> str:
         """The release that would run. Raises if the compiler is missing, or is not the release asked for."""
-        kind = self._native_kind(compiler, kind) if compiler.takes(kind) else "torch"
-        release = str(self._pool(compiler, kind, self.python).info())
+        release = str(self.workers.compiler(compiler, kind).info())
         require_release(compiler, release)
         return release
 
@@ -80,7 +56,7 @@ class Judge:
         """Raises `NoVerdict` where the compiler cannot be judged on this model."""
         self.start(subject, fragment.kind)
         if isinstance(subject, Command):
-            return subject.check(self._pool(subject, "", None), fragment, settings)
+            return subject.check(self.workers.command(), fragment, settings)
         self.release(subject, fragment.kind)
         try:
             if isinstance(fragment, OnnxFragment):
@@ -92,18 +68,11 @@ class Judge:
             return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(error))
 
     def _run(
-        self, compiler: Compiler, kind: str, settings: Settings, python: str | None, **arguments: Any
+        self, compiler: Compiler, kind: str, settings: Settings, ours: bool = False, **arguments: Any
     ) -> Reply:
         arguments = {"source": compiler.source, "options": compiler.options_for(kind), **arguments}
-        pool = self._pool(compiler, kind, python)
+        pool = self.workers.compiler(compiler, kind, ours)
         return pool.call(f"jobs:run_{kind}", settings.seconds, settings.memory_bytes, **arguments)
-
-    def outputs(self, fragment: OnnxFragment, compiler: Compiler, settings: Settings) -> list[Any] | None:
-        """What the compiler computes, with no verdict on it."""
-        reply = self._run(
-            compiler, "onnx", settings, self.python, path=str(fragment.path), inputs=fragment.inputs
-        )
-        return reply.value["outputs"] if reply.value else None
 
     def _check_onnx(self, fragment: OnnxFragment, compiler: Compiler, settings: Settings) -> Verdict:
         if fragment.path.suffix.lower() == ".onnxtxt":
@@ -112,9 +81,13 @@ class Judge:
                 binary.path.write_bytes(fragment.model.SerializeToString())
                 return self._check_onnx(binary, compiler, settings)
         path, began = fragment.path.absolute(), time.monotonic()
+        run = functools.partial(self._run, compiler, "onnx", settings, path=str(path), inputs=fragment.inputs)
+        # A compiler that has been answering in milliseconds does not wait to hear that the model is valid.
+        early = self._beside.submit(run) if self._is_quick.get(compiler) else None
         references = self.references.for_onnx(fragment, path)
         spent = time.monotonic() - began
-        reply = self._run(compiler, "onnx", settings, self.python, path=str(path), inputs=fragment.inputs)
+        reply = early.result() if early else run()
+        self._is_quick[compiler] = reply.seconds < QUICK_SECONDS
         if not reply.returned:
             return failure(reply, compiler.runner.refusals, all_names(fragment.model))
         verdict = _compared(reply, references[0], compiler, settings, spent)
@@ -134,7 +107,7 @@ class Judge:
         fragment: TorchFragment,
         compiler: Compiler,
         settings: Settings,
-        python: str | None,
+        ours: bool = False,
         **extra: Any,
     ) -> tuple[Verdict, Expected]:
         began = time.monotonic()
@@ -142,7 +115,7 @@ class Judge:
         spent = time.monotonic() - began
         model = {"model": fragment.to_wire(), "given": expected.torch["given"], "cwd": os.getcwd()}
         reply = self._run(
-            compiler, "torch", settings, python, options={**compiler.options_for("torch"), **extra}, **model
+            compiler, "torch", settings, ours, options={**compiler.options_for("torch"), **extra}, **model
         )
         if reply.returned:
             return _compared(reply, expected, compiler, settings, spent), expected
@@ -152,14 +125,14 @@ class Judge:
         return verdict, expected
 
     def _check_torch(self, fragment: TorchFragment, compiler: Compiler, settings: Settings) -> Verdict:
-        return self._run_torch(fragment, compiler, settings, self.python)[0]
+        return self._run_torch(fragment, compiler, settings)[0]
 
     def _check_exported(self, fragment: TorchFragment, compiler: Compiler, settings: Settings) -> Verdict:
         """Export in our own environment, see that the export is right, and judge the ONNX model."""
         with tempfile.TemporaryDirectory(prefix="nnrepro-") as folder:
             path, exporter = Path(folder, "model.onnx"), parse_compiler("torch-onnx")
             unlimited = replace(settings, timeout=None, memory=None)
-            export, expected = self._run_torch(fragment, exporter, unlimited, None, path=str(path))
+            export, expected = self._run_torch(fragment, exporter, unlimited, ours=True, path=str(path))
             if export.outcome is not Outcome.PASS:
                 raise NoVerdict(
                     f"the export to ONNX fails before {compiler.name} is reached "

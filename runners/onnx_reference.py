@@ -88,20 +88,21 @@ def run(path: str, inputs: Inputs, engines: list[str], small: bool) -> dict[str,
     return results
 
 
-def _nudge_weights(model: onnx.ModelProto, folder: str, precision: str, rng: np.random.Generator) -> None:
+def _nudge_weights(model: onnx.ModelProto, folder: str, precision: str, rng: np.random.Generator) -> bool:
+    """Returns whether there was any to nudge."""
     constants = [
         a.t for n in model.graph.node if n.op_type == "Constant" for a in n.attribute if a.name == "value"
     ]
     room = NUDGED_WEIGHT_BYTES
     for tensor in (*model.graph.initializer, *constants):
-        size = math.prod(tensor.dims)
-        if nudge.SMALLEST_WEIGHT <= size <= room // 4:
+        if nudge.SMALLEST_WEIGHT <= math.prod(tensor.dims) <= room // 4:
             copy = onnx.TensorProto()
             copy.CopyFrom(tensor)
             array = numpy_helper.to_array(copy, folder)
             if nudge.can_nudge(array):
                 tensor.CopyFrom(numpy_helper.from_array(nudge.nudged(array, precision, rng), tensor.name))
                 room -= array.nbytes
+    return room < NUDGED_WEIGHT_BYTES
 
 
 def probe(path: str, inputs: Inputs, engine: str, small: bool, precision: str, seeds: list[int]) -> list[Any]:
@@ -119,7 +120,7 @@ def probe(path: str, inputs: Inputs, engine: str, small: bool, precision: str, s
         with contextlib.suppress(Exception):  # a nudge that makes the model invalid shows nothing
             if moves_weights:
                 model = onnx.load(path, format="protobuf", load_external_data=False)
-                _nudge_weights(model, os.path.dirname(path), precision, rng)
+                moves_weights = _nudge_weights(model, os.path.dirname(path), precision, rng)
                 evaluate = _evaluator(engine, path, small, model)
             assert evaluate
             moved = {name: nudge.nudged(inputs[name], precision, rng) for name in sorted(movable)}

@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,15 +12,17 @@ import onnx
 from nnrepro.compare import Array, coarsest
 from nnrepro.fragment import OnnxFragment, TorchFragment
 from nnrepro.onnx_files import all_nodes, all_tensors
-from nnrepro.runners.client import Pool, Reply
+from nnrepro.runners.client import Reply
 from nnrepro.runners.failures import raise_if_not_a_verdict, their_error
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings
 from nnrepro.text import one_line
 
 FAST, STRICT = "onnxruntime", "onnx.reference"
 SMALL_NODES, SMALL_ELEMENTS = 64, 20_000
 """Up to here, `onnx.reference` is quick enough to judge."""
-SECONDS = 1800.0
+QUICK_SECONDS = 0.2
+SECONDS = 900.0
 """The user's limits are for the compiler: they must not make a model invalid."""
 
 _RANDOM_OPS = {
@@ -51,6 +52,7 @@ class Expected:
     """Why the outputs cannot be compared, if so."""
     probe: Callable[[str, list[int]], list[Any]]
     """Nudged runs, for a precision and a list of seeds."""
+    is_small: bool = False
     torch: dict[str, Any] = field(default_factory=dict)
     """The rest of what `torch_reference.run` found."""
 
@@ -90,22 +92,18 @@ def _why(reply: Reply) -> str:
 
 
 class References:
-    def __init__(self) -> None:
-        self._pools: dict[str, Pool] = {}
-        self._lock = threading.Lock()
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self.seconds = SECONDS
+        """A reduction lowers it, since an edit can make a loop endless."""
         self.required: str | None = None
         """An ONNX engine that has to accept a model. A reduction sets it, so that candidates stay as valid
         as the model they came from."""
 
-    def start(self, kind: str) -> Pool:
-        with self._lock:
-            if kind not in self._pools:
-                prepare = f"{kind}_reference:prepare"
-                self._pools[kind] = Pool(f"the {kind} reference", "install nnrepro again", None, prepare)
-            return self._pools[kind]
-
     def _call(self, kind: str, job: str, **arguments: Any) -> Reply:
-        return self.start(kind).call(f"{kind}_reference:{job}", SECONDS, Settings().memory_bytes, **arguments)
+        return self._workers.reference(kind).call(
+            f"{kind}_reference:{job}", self.seconds, Settings().memory_bytes, **arguments
+        )
 
     def for_onnx(self, fragment: OnnxFragment, path: Path) -> list[Expected]:
         """The references that run the model, the one that judges it first."""
@@ -117,8 +115,8 @@ class References:
             reply = self._call("onnx", "run", engines=engines, **model)
             if reply.returned:
                 results.update(reply.value)
-            elif len(engines) == 1:
-                results[engines[0]] = _why(reply)
+            elif len(engines) == 1 or reply.limit:
+                results.update(dict.fromkeys(engines, _why(reply)))
             else:  # one of them crashed, and took the other with it
                 for engine in engines:
                     ask(engine)
@@ -134,7 +132,9 @@ class References:
                 reply = self._call("onnx", "probe", engine=engine, precision=precision, seeds=seeds, **model)
                 return [{"outputs": outputs} for outputs in reply.value or []]
 
-            return Expected(engine, results[engine], _precision(fragment), _random_ops(fragment.model), probe)
+            return Expected(
+                engine, results[engine], _precision(fragment), _random_ops(fragment.model), probe, small
+            )
 
         ran = [expected(engine) for engine, result in results.items() if not isinstance(result, str)]
         if not ran:
@@ -161,6 +161,7 @@ class References:
         if not reply.returned:
             raise Invalid(f"the model fails in eager PyTorch: {_why(reply)}")
         found = reply.value
+        small = reply.seconds < QUICK_SECONDS
 
         def probe(precision: str, seeds: list[int]) -> list[Any]:
             probes = self._call(
@@ -168,8 +169,9 @@ class References:
             )
             return probes.value or []
 
-        return Expected("eager PyTorch", found["outputs"], found["precision"], found["random"], probe, found)
+        return Expected(
+            "eager PyTorch", found["outputs"], found["precision"], found["random"], probe, small, found
+        )
 
-    def close(self) -> None:
-        for pool in self._pools.values():
-            pool.close()
+    def reset(self) -> None:
+        self.required, self.seconds = None, SECONDS

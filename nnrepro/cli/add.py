@@ -11,6 +11,7 @@ from typer import Argument, Option
 from nnrepro.cli import options
 from nnrepro.errors import InputError
 from nnrepro.runners.registry import Compiler, parse_compiler
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_size
 from nnrepro.text import one_line
 from nnrepro.verdict import Outcome, Verdict
@@ -92,7 +93,7 @@ def add(
     settings = Settings(timeout, parse_size(memory)).over(entry.settings)
     if command:
         options.tell(f"checking it again with: {command}")
-    with Judge(python) as judge:
+    with Judge(Workers(python)) as judge:
         verdict = _recheck(judge, entry, subject, settings, FLAKY_RUNS if is_flaky else 1)
         if not verdict.outcome.is_failure or (expected and str(verdict.signature) not in expected):
             print(

@@ -9,6 +9,7 @@ from nnrepro.cli import options
 from nnrepro.errors import InputError
 from nnrepro.models import locate
 from nnrepro.runners.registry import parse_compiler
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_shapes, parse_size
 from nnrepro.text import one_line
 from nnrepro.verdict import Outcome
@@ -31,16 +32,17 @@ def check(
     as_json: options.Json = False,
 ) -> int:
     """Check one model on one compiler. Exits 0 if it passes, and 1 if it fails."""
-    from nnrepro.checking import check_model
-    from nnrepro.loading import load_file
-    from nnrepro.runners.judge import Judge
-
     chosen, found = parse_compiler(compiler), locate(model, corpora or (), twin)
     settings = Settings(timeout, parse_size(memory), rtol, atol).over(found.settings)
-    tell = (lambda note: None) if found.entry else options.tell
-    fragment = load_file(found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=tell)
-    with Judge(python) as judge:
-        judge.start(chosen, fragment.kind)
+    with Workers(python) as workers:
+        workers.start(chosen, found.kind)  # their imports overlap with ours
+        from nnrepro.checking import check_model
+        from nnrepro.loading import load_file
+        from nnrepro.runners.judge import Judge
+
+        tell = (lambda note: None) if found.entry else options.tell
+        fragment = load_file(found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=tell)
+        judge = Judge(workers)
         verdict = check_model(judge, fragment, chosen, settings)
         release = judge.release(chosen, fragment.kind)
     if as_json:

@@ -11,6 +11,7 @@ from nnrepro.cli import options
 from nnrepro.errors import InputError
 from nnrepro.models import locate
 from nnrepro.runners.registry import parse_compiler
+from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_shapes, parse_size
 
 
@@ -54,20 +55,19 @@ def reduce(
     as_json: options.Json = False,
 ) -> None:
     """Shrink a failing model to the smallest one that fails the same way. Exits 1 if it does not fail."""
-    from nnrepro.runners.command import Command
-    from nnrepro.runners.judge import Judge
-
     if (compiler is None) == (check is None):
         raise InputError("give either -c COMPILER or --check 'COMMAND {}'")
-    subject = Command(check) if check is not None else parse_compiler(compiler or "")
+    chosen = None if compiler is None else parse_compiler(compiler)
     found = locate(model, corpora or ())
     settings = Settings(timeout, parse_size(memory), rtol, atol).over(found.settings)
-    with Judge(python) as judge:
-        judge.start(subject, found.kind)  # its imports overlap with ours
+    with Workers(python) as workers:
+        workers.start(chosen, found.kind)  # their imports overlap with ours
         from nnrepro.loading import load_file
         from nnrepro.reducer.reduction import Plan, reduce_model
         from nnrepro.reports.progress import progress
         from nnrepro.reports.summary import summary
+        from nnrepro.runners.command import Command
+        from nnrepro.runners.judge import Judge
 
         fragment = load_file(
             found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=options.tell
@@ -75,7 +75,7 @@ def reduce(
         try:
             with progress() as show:
                 plan = Plan(output, settings, _pattern(match), budget, jobs, every_bug, resume, progress=show)
-                reductions = reduce_model(fragment, subject, judge, plan)
+                reductions = reduce_model(fragment, chosen or Command(check or ""), Judge(workers), plan)
         except KeyboardInterrupt:
             print(
                 f"Interrupted. The best result so far, if any, is in {output}; add --resume to go on.",
@@ -88,6 +88,6 @@ def reduce(
         ]
         print(json.dumps(found_json if every_bug else found_json[0], indent=2))
     else:
-        is_unusual = not isinstance(subject, Command) and subject.pinned != str(subject)
+        is_unusual = chosen is not None and chosen.pinned != str(chosen)
         flags = ["-c", compiler or ""] * is_unusual + (["--python", python] if python else [])
         print("\n\n".join(summary(result, flags) for result in reductions))

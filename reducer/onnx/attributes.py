@@ -60,7 +60,7 @@ def simpler_calls(style: Style, node: Node) -> Iterator[tuple[str, Node]]:
             proto = copied(call.proto)
             proto.attribute.remove(attribute)
             yield attribute.name, with_proto(style, node, proto)
-    if schema is None:
+    if schema is None or node.op == "Loop":  # without its trip count, a Loop may never end
         return
     option = onnx.defs.OpSchema.FormalParameterOption
     own, captured = node.inputs[: call.arity], node.inputs[call.arity :]

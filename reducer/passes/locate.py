@@ -82,12 +82,12 @@ def keep_a_half(problem: Problem) -> None:
         yield from sorted(filter(None, found), key=lambda candidate: candidate.sort_key[1])
         yield cut_to(problem.dialect, graph, graph.keys[half // 2 :][:half])
 
-    while len(problem.graph.nodes) > SMALL // 2 and problem.offer(halves):
+    while len(problem.graph.nodes) > SMALL // 2 and problem.is_new_to("halves") and problem.offer(halves):
         pass
 
 
 def trim_ends(problem: Problem) -> None:
-    for from_start in (False, True):
+    for from_start in (False, True) if problem.is_new_to("trim") else ():
 
         def trim(graph: Graph, count: int, from_start: bool = from_start) -> list[Graph | None]:
             keys = graph.keys[:count] if from_start else graph.keys[-count:]

@@ -90,15 +90,21 @@ def removals(dialect: Dialect, graph: Graph, key: int) -> Iterator[Graph | None]
     yield _without_upstream(graph, cut)
     yield from bypassed(dialect, graph, [key], ways=2)
     yield cut
-    if len(graph.nodes) <= SMALL // 2:
+    if len(graph.nodes) <= SMALL // 3:
         yield cut_out(dialect, graph, [key], expose=True)
         for as_inputs in (False, True):
             yield _without_upstream(graph, cut_out(dialect, graph, [key], as_inputs=as_inputs))
 
 
 def remove_single_nodes(problem: Problem) -> None:
+    may_cut = problem.is_new_to("single nodes")
+
     def remove(graph: Graph, key: int) -> Iterator[Graph | None]:
-        return removals(problem.dialect, graph, key)
+        return (
+            removals(problem.dialect, graph, key)
+            if may_cut
+            else bypassed(problem.dialect, graph, [key], ways=2)
+        )
 
     def remove_pair(graph: Graph, pair: tuple[int, int]) -> Iterator[Graph]:
         if not any(next(bypassed(problem.dialect, graph, [key]), None) for key in pair):

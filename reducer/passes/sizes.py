@@ -47,6 +47,8 @@ def _shrink(problem: Problem, knobs: Sequence[Knob]) -> None:
             for target in dict.fromkeys(targets):
                 if (knobs[0].kind == "dim") <= target < solver.sizes[knobs[0]]:
                     yield solver.solve(dict.fromkeys(knobs, target))
+                    if graph.holds_users_values:
+                        yield solver.solve(dict.fromkeys(knobs, target), keep_end=True)
 
         return problem.offer(candidates)
 
