@@ -1,6 +1,6 @@
 """Buries each failing PyTorch entry in a model of over 100 ops, and reduces it again.
 
-`python benchmarks/buried.py [ENTRY...]`. The entry keeps its own inputs, since several of these bugs
+`python benchmarks/buried.py [START_OF_NAME...]`. The entry keeps its own inputs, since several of these bugs
 need to write to one; its results are mixed into the middle of a deep residual network.
 """
 
@@ -44,17 +44,24 @@ def build():
 """
 
 
-def compiler_of(entry):
-    """The first compiler on which the entry has a measured failure; for most, the one it was written for."""
-    return next((f.compiler for f in entry.record.failures if f.evidence == "measured"), None)
+COMPILERS = {
+    "inductor_": "inductor",
+    "jit_": "torchscript",
+    "onnx_dynamo_": "torch-onnx",
+    "onnx_legacy_": "torch-onnx:dynamo=false",
+    "ov_": "openvino:shapes=dynamic",
+    "tvm_export_": "tvm:decompose=false",
+    "tvm_fx_": "tvm:frontend=fx",
+}
+"""By the start of an entry's name."""
 
 
 def main(names):
     Path("out").mkdir(exist_ok=True)
     scratch, rows = Path(tempfile.mkdtemp(prefix="buried-", dir="out")), []
     for entry in map(load_entry, entry_folders(BUILT_IN)):
-        is_wanted = entry.name in names if names else "founding" not in entry.record.tags
-        if entry.kind() != "torch" or not is_wanted or not (compiler := compiler_of(entry)):
+        compiler = next((c for start, c in COMPILERS.items() if entry.name.startswith(start)), None)
+        if entry.kind() != "torch" or not compiler or not entry.name.startswith(tuple(names) or ""):
             continue
         graph = next(forms(TorchFragment(entry.model), print))[1]
         inputs = ", ".join(f"x{n}" for n in range(sum(source.is_input for source in graph.sources.values())))

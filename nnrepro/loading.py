@@ -49,18 +49,18 @@ def load_file(
         raise InputError("--inputs already decides the shapes; drop --shape")
     if not 0 <= (seed or default_seed) < 1 << 32:
         raise InputError("--seed must be from 0 to 4294967295")
+    if KINDS[suffix] == "torch" and suffix != ".py":
+        require_model_archive(path)
+    model = read_model(path) if KINDS[suffix] == "onnx" else None
     has_own_inputs = suffix in (".py", ".pt2")
     if not (inputs or shapes or has_own_inputs) and seed is None and (inputs := _inputs_beside(path)):
         tell(f"using the inputs in {inputs}")
     seed = default_seed if seed is None else seed
     arrays, source = (read_npz(inputs), str(inputs)) if isinstance(inputs, Path) else (inputs, "inputs")
-    if KINDS[suffix] == "onnx":
-        model = read_model(path)
+    if model is not None:
         if arrays is not None:
             return OnnxFragment(path, model, checked_inputs(model, arrays, source))
         return OnnxFragment(path, model, generated_inputs(model, shapes or {}, seed, tell))
-    if suffix != ".py":
-        require_model_archive(path)
     if shapes:
         rng = np.random.RandomState(seed)
         arrays = {name: np.asarray(rng.random_sample(shape), np.float32) for name, shape in shapes.items()}

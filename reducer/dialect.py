@@ -41,6 +41,8 @@ class Convolution(NamedTuple):
 class Dialect(Protocol):
     name: str
     """Which form of the user's model this is."""
+    inline_elements: int
+    """A constant up to this size reads better in the model than as an input."""
 
     def trace(self, graph: Graph) -> Trace:
         """Run the graph on the reference. Raises `Invalid`."""

@@ -61,7 +61,11 @@ def test_printing_and_reloading_keeps_results_and_mutations(tmp_path_factory, pr
     module, inputs = runpy.run_path(str(dialect.save(graph, folder, "model")))["build"]()
     (outputs, after), (expected, expected_after) = effects(module, inputs), effects(*model)
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
-    torch.testing.assert_close(after, expected_after, rtol=0, atol=0)
+    for tensor, written in zip(inputs, after, strict=True):
+        position = [torch.equal(tensor, original) for original in model[1]].index(True)
+        assert (
+            torch.equal(written, expected_after[position]) and tensor.stride() == model[1][position].stride()
+        )
 
 
 def loses_writes(path):

@@ -80,11 +80,8 @@ def _lifted(
     call: Call = node.call
     values = trace_of(dialect, graph).values
     first_key = max(graph.keys) + 1
-    fresh = (
-        name
-        for n in itertools.count()
-        if (name := f"{node.key}.{first_key}/{n}") not in graph.producer and name not in graph.sources
-    )
+    numbered = (f"{node.key}.{first_key}/{number}" for number in itertools.count())
+    fresh = (name for name in numbered if name not in graph.producer and name not in graph.sources)
     names, sources = dict(zip(call.captured, node.inputs[call.arity :], strict=True)), dict(graph.sources)
     try:
         arguments = _arguments(

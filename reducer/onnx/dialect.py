@@ -59,6 +59,8 @@ def forms(
 
 
 class OnnxDialect:
+    inline_elements = 16
+
     def __init__(
         self, style: Style, whole: Graph, model: onnx.ModelProto, references: References, store: Store
     ) -> None:
@@ -124,6 +126,15 @@ class OnnxDialect:
             model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         return {value.name: declared_shape(value) or () for value in model.graph.value_info}
 
+    @cached_property
+    def _is_strict(self) -> bool:
+        model = untyped_model(self._whole, self._style, lambda array: ("absent", 0))
+        try:
+            onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            return False
+        return True
+
     def cut_source(self, name: str, source: Source, readers: Sequence[tuple[Node, int]]) -> Source:
         array = source.array
         if array.size <= 64 and all(convert.is_structural(*reader, self._style.opsets) for reader in readers):
@@ -147,7 +158,7 @@ class OnnxDialect:
                 graph.trace.append(self.trace(graph))
             return graph.trace[0].values
 
-        return typed_model(graph, self._style, place, values)
+        return typed_model(graph, self._style, place, values, lambda: self._is_strict)
 
     def write(self, graph: Graph, stem: Path, store: Store) -> Fragment:
         fragment = OnnxFragment(

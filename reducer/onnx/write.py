@@ -1,5 +1,6 @@
 """From the reducer's graph to an ONNX model that holds none of the user's names or notes."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from nnrepro.onnx_files import declared_shape, nested_nodes, subgraphs
 from nnrepro.reducer.graph import Graph, Source
 from nnrepro.reducer.onnx.convert import Call, Functions, function_of
 from nnrepro.reducer.store import INLINE_BYTES, raw_bytes
+from nnrepro.runners.references import Invalid
 
 Place = Callable[[Array], tuple[str, int]]
 """Stores a large tensor, and returns its file and offset."""
@@ -202,14 +204,26 @@ def untyped_model(graph: Graph, style: Style, place: Place | None) -> onnx.Model
 
 
 def typed_model(
-    graph: Graph, style: Style, place: Place | None, values: Callable[[], Mapping[str, Array]]
+    graph: Graph,
+    style: Style,
+    place: Place | None,
+    values: Callable[[], Mapping[str, Array]],
+    is_strict: Callable[[], bool],
 ) -> onnx.ModelProto:
-    """The whole model. `values` runs the graph, and is called only where inference falls short."""
+    """The whole model. `values` runs the graph, and is called only where inference falls short.
+
+    `is_strict` says whether the user's model passes strict inference; this one then has to.
+    """
     model, names = untyped_model(graph, style, place), names_of(graph, style)
     try:
-        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        # References overlook some contradictions, such as a body that declares other shapes than it gets.
+        if is_strict():
+            raise Invalid(str(error)) from error
         inferred = model.graph
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            inferred = onnx.shape_inference.infer_shapes(model).graph
     types = {
         value.name: value
         for value in (*inferred.output, *inferred.value_info, *inferred.input)

@@ -121,7 +121,11 @@ def use_plain_tensors(problem: Problem) -> None:
 
 def turn_constants_into_inputs(problem: Problem) -> None:
     def as_input(source: Source) -> Source | None:
-        is_weight = not source.is_input and not source.structural and source.array.size > 16
+        is_weight = (
+            not source.is_input
+            and not source.structural
+            and source.array.size > problem.dialect.inline_elements
+        )
         return replace(source, is_input=True) if is_weight else None
 
     change_sources(problem, as_input)

@@ -101,6 +101,8 @@ def _parameter_names(call: Call) -> list[str]:
 
 
 class TorchDialect:
+    inline_elements = 0
+
     def __init__(self, name: str, style: Style) -> None:
         self.name, self.style = name, style
 

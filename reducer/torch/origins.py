@@ -40,7 +40,8 @@ def _script_steps(module: torch.jit.ScriptModule) -> Iterator[tuple[str, str]]:
                 o.type().kind() in ("TensorType", "ListType") for o in node.outputs()
             ):
                 scope = node.scopeName().rpartition("/")[2].removeprefix("__module.")
-                path = scope or ".".join(re.findall(r"(\w+)\(\w+\)", node.getModuleHierarchy()))
+                owners = re.findall(r"(\w+)\(\w+\)", node.getModuleHierarchy())
+                path = scope or ".".join(name for name in owners if name not in ("SELF", "UNKNOWN_INSTANCE"))
                 label = f"{path} ({kinds[path]})" if path and path in kinds else path or kinds[""]
                 yield node.kind()[6:], ", ".join([label, *_line(node.sourceRange(), innermost_first=True)])
 

@@ -126,19 +126,22 @@ def returned(graph: Graph) -> Any:
     """The names of the outputs, nested as the user's were as far as they go."""
     if graph.nesting is None:
         return graph.outputs[0] if len(graph.outputs) == 1 else graph.outputs
-    placed: list[str] = []
-    map_leaves(graph.nesting, lambda _, name: placed.append(name))
-    spare = [name for name in graph.outputs if name not in placed]
+    depths: dict[str, int] = {}
+    map_leaves(graph.nesting, lambda place, name: depths.setdefault(name, len(place)))
+    spare = [name for name in graph.outputs if name not in depths]
+    # New outputs take the places of those that are gone, the deepest first.
+    vacant = sorted((name for name in depths if name not in graph.outputs), key=lambda name: -depths[name])
+    heirs = dict(zip(vacant, spare, strict=False))
 
     def filled(value: Any) -> Any:
         if isinstance(value, str):
-            return value if value in graph.outputs else spare.pop(0) if spare else None
+            return value if value in graph.outputs else heirs.get(value)
         if isinstance(value, dict):
             return {key: item for key, inner in value.items() if (item := filled(inner))}
         return type(value)(filter(None, map(filled, value)))
 
-    nested = filled(graph.nesting)
-    return (nested, *spare) if spare else nested
+    nested, rest = filled(graph.nesting), spare[len(vacant) :]
+    return (nested, *rest) if rest else nested
 
 
 def forward_body(
