@@ -71,9 +71,7 @@ def main(names):
         found = [result[key] for key in ("ops_before", "ops_after", "checks")] if result else [None] * 3
         rows.append([entry.name, compiler, graph.ops, *found, round(run.seconds)])
         print(*rows[-1], file=sys.stderr, flush=True)
-    print(
-        tabulate(rows, ["Entry", "Compiler", "Own ops", "Buried", "Reduced", "Checks", "Seconds"], "github")
-    )
+    print(tabulate(rows, ["Entry", "Compiler", "Own ops", "Buried", "Reduced", "Checks", "Seconds"], "github"))
 
 
 if __name__ == "__main__":

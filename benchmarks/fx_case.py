@@ -55,9 +55,7 @@ def minify():
     state = dict(model.state_dict())
 
     def flat(*tensors):
-        return tree_leaves(
-            torch.func.functional_call(model, dict(zip(state, tensors[1:], strict=True)), tensors[:1])
-        )
+        return tree_leaves(torch.func.functional_call(model, dict(zip(state, tensors[1:], strict=True)), tensors[:1]))
 
     checks = 0
 

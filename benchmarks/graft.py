@@ -26,9 +26,7 @@ def graft(case, case_inputs, host, position=0.5):
         added.append(helper.make_node(op_type, names, [output or f"t_{len(added)}"], **attributes))
         return added[-1].output[0]
 
-    at = next(
-        i for i in range(int(len(graph.node) * position), len(graph.node)) if graph.node[i].op_type == "Conv"
-    )
+    at = next(i for i in range(int(len(graph.node) * position), len(graph.node)) if graph.node[i].op_type == "Conv")
     joined, graph.node[at].output[0] = graph.node[at].output[0], "tapped"
     flat, offset, inputs = emit("Reshape", "tapped", np.array([-1])), 0, {}
     for declared, value in zip(case.input, case_inputs.values(), strict=True):

@@ -49,17 +49,7 @@ def polygraphy(case, model, check, folder, limit):
     for mode in ("bisect", "linear"):
         result = folder / f"{mode}.onnx"
         shapes = ["--model-input-shapes", *case.shapes] if case.shapes and best is None else []
-        command = [
-            BIN / "polygraphy",
-            "debug",
-            "reduce",
-            best or model,
-            "-o",
-            result,
-            "--mode",
-            mode,
-            *shapes,
-        ]
+        command = [BIN / "polygraphy", "debug", "reduce", best or model, "-o", result, "--mode", mode, *shapes]
         command += ["--fail-regex", case.regex, "--check", *check, "polygraphy_debug.onnx"]
         run = measure(command, folder / "log", limit, cwd=folder, env={**os.environ, "CALLS": str(calls)})
         seconds, peak = seconds + run.seconds, max(peak, run.peak)

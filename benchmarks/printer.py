@@ -56,11 +56,7 @@ def main(samples_per_op=3):
         # The values of `empty` are undefined, and the jiterator needs a GPU.
         if not op.supported_dtypes("cpu") or "empty" in op.name or "jiterator" in op.name:
             continue
-        dtype = (
-            torch.float32
-            if op.supports_dtype(torch.float32, "cpu")
-            else min(op.supported_dtypes("cpu"), key=str)
-        )
+        dtype = torch.float32 if op.supports_dtype(torch.float32, "cpu") else min(op.supported_dtypes("cpu"), key=str)
         for sample in itertools.islice(op.sample_inputs("cpu", dtype), samples_per_op):
             arguments = ((sample.input, *sample.args), sample.kwargs)
             model, inputs = Adapter(op.op, *arguments), tuple(tensors_in(arguments))

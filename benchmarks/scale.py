@@ -20,11 +20,7 @@ def chain(folder, layers, width):
         for layer in range(layers):
             array = rng.standard_normal((width, width), np.float32) / np.float32(width**0.5)
             weights.append(TensorProto(name=f"w{layer}", dims=array.shape, data_type=1, data_location=1))
-            for key, value in (
-                ("location", "weights.bin"),
-                ("offset", data.tell()),
-                ("length", array.nbytes),
-            ):
+            for key, value in (("location", "weights.bin"), ("offset", data.tell()), ("length", array.nbytes)):
                 weights[-1].external_data.add(key=key, value=str(value))
             data.write(array.data)
             nodes.append(helper.make_node("MatMul", [last, f"w{layer}"], [f"m{layer}"]))
@@ -34,9 +30,7 @@ def chain(folder, layers, width):
                 nodes.append(helper.make_node("Div", ["one", "d"], ["inverse"]))
                 nodes.append(helper.make_node("Mul", ["same", "inverse"], [last := "product"]))
     x, d, y = (helper.make_tensor_value_info(name, 1, [1, width]) for name in ("x", "d", last))
-    graph = helper.make_graph(
-        nodes, "chain", [x, d], [y], [*weights, numpy_helper.from_array(np.float32(1), "one")]
-    )
+    graph = helper.make_graph(nodes, "chain", [x, d], [y], [*weights, numpy_helper.from_array(np.float32(1), "one")])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
     (folder / "chain.onnx").write_bytes(model.SerializeToString())
     return folder / "chain.onnx"
@@ -51,9 +45,7 @@ def main():
             run, result = nnrepro_reduce(model, Path(scratch, "reduced"), "-c", "onnxruntime")
             counts = [result[key] for key in ("ops_before", "ops_after", "checks")]
             rows.append([round(size / 1e6, 1), *counts, round(run.seconds, 1), round(run.peak / 1e6)])
-    print(
-        tabulate(rows, ["Model MB", "Ops", "Reduced", "Checks", "Seconds", "Peak MB"], "github", intfmt=",")
-    )
+    print(tabulate(rows, ["Model MB", "Ops", "Reduced", "Checks", "Seconds", "Peak MB"], "github", intfmt=","))
 
 
 if __name__ == "__main__":

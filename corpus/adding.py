@@ -19,9 +19,7 @@ def target_folder(corpus: Path | None, name: str) -> Path:
         raise InputError(f"{name!r} cannot name an entry; use letters, digits, '_', '-' and '.'")
     if corpus is None:
         if not (BUILT_IN.parent / "pyproject.toml").exists():
-            raise InputError(
-                "this nnrepro is installed, not a checkout; pass --corpus DIR for a corpus of your own"
-            )
+            raise InputError("this nnrepro is installed, not a checkout; pass --corpus DIR for a corpus of your own")
         corpus = BUILT_IN
     if corpus.exists() and not corpus.is_dir():
         raise InputError(f"--corpus {corpus} is a file; give a folder")
@@ -34,14 +32,10 @@ def _python_wiring(path: Path) -> str:
     """The calls and operators of `forward`, and the layers it uses, without names or numbers."""
     tree = ast.parse(path.read_bytes())
     calls = [
-        node.func
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+        node.func for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
     ]
     words = sorted(
-        f.attr
-        for f in calls
-        if isinstance(f.value, ast.Name) and f.value.id == "nn" and f.attr != "Parameter"
+        f.attr for f in calls if isinstance(f.value, ast.Name) and f.value.id == "nn" and f.attr != "Parameter"
     )
     for function in ast.walk(tree):
         if isinstance(function, ast.FunctionDef) and function.name == "forward":
@@ -65,9 +59,7 @@ def wiring(path: Path) -> object:
     nodes = []
     for node in all_nodes(read_model(path)):
         if node.op_type != "Constant":
-            nodes.append(
-                hash((node.op_type, *((i, made[name]) for i, name in enumerate(node.input) if name in made)))
-            )
+            nodes.append(hash((node.op_type, *((i, made[name]) for i, name in enumerate(node.input) if name in made))))
             made.update(dict.fromkeys(node.output, nodes[-1]))
     return sorted(nodes)
 
@@ -75,18 +67,13 @@ def wiring(path: Path) -> object:
 def same_bugs(model: Path, compiler: str, signature: str, corpora: Iterable[Path]) -> list[Entry]:
     """The entries with this signature on this compiler, and the same ops wired the same way."""
     folders = [
-        folder
-        for corpus in {path.resolve() for path in corpora}
-        if corpus.is_dir()
-        for folder in entry_folders(corpus)
+        folder for corpus in {path.resolve() for path in corpora} if corpus.is_dir() for folder in entry_folders(corpus)
     ]
     name, shape = compiler.partition(":")[0], wiring(model)
     return [
         entry
         for entry in map(load_entry, sorted(folders))
-        if any(
-            f.compiler.partition(":")[0] == name and signature in f.signature for f in entry.record.failures
-        )
+        if any(f.compiler.partition(":")[0] == name and signature in f.signature for f in entry.record.failures)
         and wiring(entry.model) == shape
     ]
 
@@ -96,11 +83,7 @@ def _files(entry: Entry, twin: bool, keep_inputs: bool) -> list[Path]:
     inputs = entry.folder / (f"{model.stem}.npz" if twin else "inputs.npz")
     if model.suffix == ".py":
         keep_inputs = inputs.name in model.read_text(encoding="utf-8-sig")
-    return [
-        path
-        for path in (model, model.with_name(f"{model.name}.data"), *[inputs] * keep_inputs)
-        if path.exists()
-    ]
+    return [path for path in (model, model.with_name(f"{model.name}.data"), *[inputs] * keep_inputs) if path.exists()]
 
 
 def write_entry(source: Entry, record: Record, target: Path, keep_inputs: bool) -> None:

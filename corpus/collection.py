@@ -88,14 +88,9 @@ class Check(pytest.Item):
         if not isinstance(excinfo.value, Red):
             return super().repr_failure(excinfo, style)
         result = excinfo.value.result
-        lines = [
-            one_line(result.reason, 600),
-            f"{result.compiler} {result.release}: {one_line(result.message, 600)}",
-        ]
+        lines = [one_line(result.reason, 600), f"{result.compiler} {result.release}: {one_line(result.message, 600)}"]
         lines += [f"signature: {result.signature}", f"rerun: {result.rerun}"]
-        return "\n".join(
-            lines + (["end of the log:", *result.log.splitlines()[-LOG_LINES:]] if result.log else [])
-        )
+        return "\n".join(lines + (["end of the log:", *result.log.splitlines()[-LOG_LINES:]] if result.log else []))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

@@ -96,9 +96,7 @@ class Failure(_Table):
         )
 
     def covers(self, release: str) -> bool:
-        return self.releases == "*" or SpecifierSet(self.releases).contains(
-            public_release(release), prereleases=True
-        )
+        return self.releases == "*" or SpecifierSet(self.releases).contains(public_release(release), prereleases=True)
 
 
 class Record(_Table):
@@ -131,9 +129,7 @@ class Record(_Table):
             return Settings(**given).chosen()
         except (InputError, TypeError) as error:
             raise ValueError(
-                str(error).removeprefix("--")
-                if isinstance(error, InputError)
-                else "its values must be numbers"
+                str(error).removeprefix("--") if isinstance(error, InputError) else "its values must be numbers"
             ) from error
 
 
@@ -166,9 +162,7 @@ class Entry:
 def load_entry(folder: Path) -> Entry:
     path = folder / FILE
     if not path.is_file():
-        raise InputError(
-            f"{folder} has no {FILE}; give an entry's folder, or one that `nnrepro reduce` wrote"
-        )
+        raise InputError(f"{folder} has no {FILE}; give an entry's folder, or one that `nnrepro reduce` wrote")
     try:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         require_version(path, data, FORMAT)
@@ -181,18 +175,14 @@ def load_entry(folder: Path) -> Entry:
     if model is None:
         raise InputError(f"{folder} has no model; add a model.py or a model.onnxtxt")
     if record.twin and not (Path(record.twin).name == record.twin and (folder / record.twin).is_file()):
-        raise InputError(
-            f"{path}: twin: there is no file {record.twin!r} in this folder; add it or remove the key"
-        )
+        raise InputError(f"{path}: twin: there is no file {record.twin!r} in this folder; add it or remove the key")
     return Entry(folder, record, model)
 
 
 def entry_folders(corpus: Path) -> Iterator[Path]:
     """A folder with a model but no `entry.toml` counts, so that it is reported and not passed over."""
     for folder in sorted(corpus.iterdir()):
-        if not folder.name.startswith((".", "_")) and any(
-            (folder / name).is_file() for name in (FILE, *MODEL_FILES)
-        ):
+        if not folder.name.startswith((".", "_")) and any((folder / name).is_file() for name in (FILE, *MODEL_FILES)):
             yield folder
 
 
@@ -204,9 +194,7 @@ def require_corpus(corpus: Path) -> Path:
 
 def find_entry(name: str, corpora: Sequence[Path]) -> Entry:
     folders = {
-        folder.name: folder
-        for corpus in (BUILT_IN, *corpora)
-        for folder in entry_folders(require_corpus(corpus))
+        folder.name: folder for corpus in (BUILT_IN, *corpora) for folder in entry_folders(require_corpus(corpus))
     }
     if name not in folders:
         raise unknown("file or entry", name, folders)

@@ -61,9 +61,7 @@ def is_the_same(failure: Failure, outcome: Outcome, signature: str) -> bool:
 
 
 def _shows_only_when_run(failure: Failure) -> bool:
-    return failure.outcome is Outcome.MISMATCH or any(
-        re.match(r"\w+ at run\b", text) for text in failure.signature
-    )
+    return failure.outcome is Outcome.MISMATCH or any(re.match(r"\w+ at run\b", text) for text in failure.signature)
 
 
 def assess(record: Record, compiler: str, release: str, twin: bool, verdict: Verdict) -> Finding:
@@ -83,24 +81,16 @@ def assess(record: Record, compiler: str, release: str, twin: bool, verdict: Ver
     if failures:
         expected = [text for failure in failures for text in failure.signature or [str(failure.outcome)]]
         return Finding(
-            Status.CHANGED,
-            f"changed: it fails in another way than the recorded {' or '.join(map(repr, expected))}",
+            Status.CHANGED, f"changed: it fails in another way than the recorded {' or '.join(map(repr, expected))}"
         )
     now = Version(public_release(release))
-    passed = (
-        []
-        if twin
-        else [old for old in record.passes.get(compiler, []) if Version(public_release(old)) <= now]
-    )
+    passed = [] if twin else [old for old in record.passes.get(compiler, []) if Version(public_release(old)) <= now]
     if outcome is not Outcome.UNSUPPORTED:
         return Finding(
             Status.NEW,
-            "new: no failure is recorded for this release"
-            + (f"; it passed on {passed[-1]}" if passed else ""),
+            "new: no failure is recorded for this release" + (f"; it passed on {passed[-1]}" if passed else ""),
         )
     operators = ", ".join(verdict.signature.operators)
     if passed:
-        return Finding(
-            Status.REGRESSED, f"regressed: {operators} is unsupported, but the model passed on {passed[-1]}"
-        )
+        return Finding(Status.REGRESSED, f"regressed: {operators} is unsupported, but the model passed on {passed[-1]}")
     return Finding(Status.SKIPPED, f"unsupported: {operators}")

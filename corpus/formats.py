@@ -13,26 +13,18 @@ from nnrepro.text import one_line
 def require_version(path: Path, data: Any, newest: int) -> None:
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        raise InputError(
-            f"{path}: the key 'format' is missing or not a version; this nnrepro writes format {newest}"
-        )
+        raise InputError(f"{path}: the key 'format' is missing or not a version; this nnrepro writes format {newest}")
     if version > newest:
-        raise InputError(
-            f"{path}: 'format' is {version}, but this nnrepro reads up to {newest}; upgrade nnrepro"
-        )
+        raise InputError(f"{path}: 'format' is {version}, but this nnrepro reads up to {newest}; upgrade nnrepro")
 
 
 def _keys(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
     for part in location[:-1]:
         annotation = (
-            model.model_fields[part].annotation
-            if isinstance(part, str) and part in model.model_fields
-            else None
+            model.model_fields[part].annotation if isinstance(part, str) and part in model.model_fields else None
         )
         inner = [
-            t
-            for t in (annotation, *typing.get_args(annotation))
-            if isinstance(t, type) and issubclass(t, BaseModel)
+            t for t in (annotation, *typing.get_args(annotation)) if isinstance(t, type) and issubclass(t, BaseModel)
         ]
         model = inner[0] if inner else model
     return list(model.model_fields)
@@ -43,9 +35,7 @@ def validation_message(path: Path, error: ValidationError, model: type[BaseModel
     first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
     if first["type"] == "extra_forbidden":
-        return one_line(
-            f"{path}: {key}: {unknown('key', str(first['loc'][-1]), _keys(model, first['loc']))}", 500
-        )
+        return one_line(f"{path}: {key}: {unknown('key', str(first['loc'][-1]), _keys(model, first['loc']))}", 500)
     if first["type"] == "missing":
         return f"{path}: the key {key!r} is missing; add it"
     return one_line(f"{path}: {key}: {first['msg'].removeprefix('Value error, ')}", 500)

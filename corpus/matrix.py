@@ -9,9 +9,7 @@ from nnrepro.corpus.expectations import Status
 from nnrepro.corpus.results import Result
 from nnrepro.text import one_line
 
-LEGEND = (
-    "Failures in lower case are recorded ones. A dash: not run. n/a: the model never reached that compiler."
-)
+LEGEND = "Failures in lower case are recorded ones. A dash: not run. n/a: the model never reached that compiler."
 
 
 def cell(result: Result) -> str:
@@ -35,7 +33,4 @@ def matrix(results: list[Result], separator: str = "\n") -> list[list[str]]:
     names = sorted({result.name for result in results}, key=lambda name: (name not in red, name))
     shown = columns(results)
     header = ["entry", *(one_line(compiler) + separator + one_line(release) for compiler, release in shown)]
-    return [
-        header,
-        *([one_line(name), *(cells.get((name, *column), "-") for column in shown)] for name in names),
-    ]
+    return [header, *([one_line(name), *(cells.get((name, *column), "-") for column in shown)] for name in names)]

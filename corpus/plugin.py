@@ -8,9 +8,9 @@ import pytest
 from nnrepro.errors import InputError
 
 if TYPE_CHECKING:
-    pass
+    from nnrepro.corpus.running import CorpusRun
 
-RUN = pytest.StashKey["CorpusRun"]()
+RUN: "pytest.StashKey[CorpusRun]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -25,11 +25,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add("--corpus", action="append", default=[], metavar="DIR", help="run the entries in DIR")
     add("--tag", action="append", default=[], help="only entries with this tag; repeat it for any of several")
     add("--results", metavar="FILE.json", help="write every verdict to this file")
-    add(
-        "--update",
-        action="store_true",
-        help="record passes in the entries, and close the ranges of fixed bugs",
-    )
+    add("--update", action="store_true", help="record passes in the entries, and close the ranges of fixed bugs")
     add("--accept-new", action="store_true", help="with --update, record new failures too")
     add("--python", metavar="PATH", help="the interpreter that has the compiler")
     # pytest-timeout owns --timeout where it is installed.

@@ -71,9 +71,7 @@ class CorpusRun:
         if not compilers:
             names = {compiler.name for compiler in self._installed}
             needed = [
-                f.compiler
-                for f in entry.record.failures
-                if f.compiler.partition(":")[0] in names and not f.hardware
+                f.compiler for f in entry.record.failures if f.compiler.partition(":")[0] in names and not f.hardware
             ]
             compilers = list(dict.fromkeys([*self._installed, *map(parse_compiler, needed)]))
         return (compiler for compiler in compilers if compiler.takes(entry.kind(twin)))
@@ -100,10 +98,7 @@ class CorpusRun:
                 if verdict.outcome is not Outcome.PASS:
                     break
             finding = assess(entry.record, recorded_as, release, twin, verdict)
-            seen = {
-                **verdict.to_json(),
-                "log": verdict.log[-LOG_CHARACTERS:] if verdict.outcome.is_failure else "",
-            }
+            seen = {**verdict.to_json(), "log": verdict.log[-LOG_CHARACTERS:] if verdict.outcome.is_failure else ""}
         except NoVerdict as error:
             finding = Finding(Status.SKIPPED, str(error))
         except InputError as error:
@@ -136,9 +131,7 @@ class CorpusRun:
             items[:] = [item for item in items if wanted & tags[item]]
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, Check) and item.result and report.when == "call":
             report.nnrepro = [str(item.entry.folder), item.result.model_dump_json()]  # type: ignore[attr-defined]
@@ -184,6 +177,4 @@ def _require_writable(path: Path) -> None:
         try:
             read_results(path)
         except InputError:
-            raise InputError(
-                f"--results {path} exists and is not a results file; give another name"
-            ) from None
+            raise InputError(f"--results {path} exists and is not a results file; give another name") from None

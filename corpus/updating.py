@@ -28,11 +28,7 @@ def narrowed(releases: str, failing: list[str], other: str) -> str:
         parts = [*(part for part in parts if not part.startswith("<")), f"<{other}"]
     elif bound < min(known):
         # `>1.0` would leave out 1.0.post1 as well.
-        lower = (
-            f">{other}"
-            if SpecifierSet(f">{other}").contains(min(known), prereleases=True)
-            else f">={min(known)}"
-        )
+        lower = f">{other}" if SpecifierSet(f">{other}").contains(min(known), prereleases=True) else f">={min(known)}"
         parts = [lower, *(part for part in parts if not part.startswith(">"))]
     else:
         parts.append(f"!={other}")
@@ -75,9 +71,7 @@ def _apply(record: Record, result: Result, compiler: str, accept_new: bool) -> N
         if failure.evidence == "reported":
             failure.evidence, failure.signature = "measured", [result.signature]
         failure.measured_on = _sorted([*failure.measured_on, release])
-    elif (
-        result.outcome is Outcome.PASS and not result.twin and (result.status is Status.FIXED or not failures)
-    ):
+    elif result.outcome is Outcome.PASS and not result.twin and (result.status is Status.FIXED or not failures):
         record.passes[compiler] = _sorted([*record.passes.get(compiler, []), release])
 
 

@@ -11,17 +11,7 @@ from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 if TYPE_CHECKING:
     from nnrepro.api import Reduction, check, reduce
 
-__all__ = [
-    "InputError",
-    "NothingToReduce",
-    "Outcome",
-    "Reduction",
-    "Signature",
-    "Stage",
-    "Verdict",
-    "check",
-    "reduce",
-]
+__all__ = ["InputError", "NothingToReduce", "Outcome", "Reduction", "Signature", "Stage", "Verdict", "check", "reduce"]
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,8 @@ from nnrepro.errors import InputError
 from nnrepro.fragment import Fragment, TorchFragment
 from nnrepro.loading import load_file
 from nnrepro.models import locate
-from nnrepro.reducer.reduction import Plan, reduce_model
+from nnrepro.reducer.plan import Plan
+from nnrepro.reducer.reduction import reduce_model
 from nnrepro.reducer.result import Reduction as Reduction
 from nnrepro.runners.judge import Judge
 from nnrepro.runners.registry import parse_compiler
@@ -61,9 +62,7 @@ def _torch_fragment(model: Any, inputs: Any, folder: Path) -> TorchFragment:
         )
     try:
         # By value where the class lives only in the notebook; this pickle is ours, and stays on this machine.
-        (folder / "model.pickle").write_bytes(
-            cloudpickle.dumps((model, map_tensors(inputs, torch.Tensor.detach)))
-        )
+        (folder / "model.pickle").write_bytes(cloudpickle.dumps((model, map_tensors(inputs, torch.Tensor.detach))))
     except Exception as error:
         raise InputError(
             f"the module cannot be sent to a worker ({one_line(error)}); pass a file.py with build()"
@@ -133,6 +132,4 @@ def reduce(
     chosen, settings = parse_compiler(compiler), Settings(timeout, parse_size(memory), rtol, atol)
     with Judge(Workers(python)) as judge, _fragment(model, inputs) as (fragment, defaults):
         folder = Path(output or Path(tempfile.mkdtemp(prefix="nnrepro-"), "reduced"))
-        return reduce_model(
-            fragment, chosen, judge, Plan(folder, settings.over(defaults), budget=budget, jobs=jobs)
-        )[0]
+        return reduce_model(fragment, chosen, judge, Plan(folder, settings.over(defaults), budget=budget, jobs=jobs))[0]

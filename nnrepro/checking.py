@@ -14,10 +14,7 @@ from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 
 def check_model(judge: Judge, fragment: Fragment, compiler: Compiler, settings: Settings) -> Verdict:
     """As `Judge.check`; but TorchScript, which few compilers take, is first printed as Python."""
-    if (
-        not (isinstance(fragment, TorchFragment) and fragment.is_torchscript)
-        or compiler.runner.takes_torchscript
-    ):
+    if not (isinstance(fragment, TorchFragment) and fragment.is_torchscript) or compiler.runner.takes_torchscript:
         return judge.check(fragment, compiler, settings)
     from nnrepro.reducer.store import Store
     from nnrepro.reducer.torch.capture import forms
@@ -32,6 +29,4 @@ def check_model(judge: Judge, fragment: Fragment, compiler: Compiler, settings: 
                 )
         except Invalid as error:
             return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(error))
-    raise NoVerdict(
-        f"{compiler.name} takes no TorchScript, and it cannot be captured ({lost[0]}); pass a file.py"
-    )
+    raise NoVerdict(f"{compiler.name} takes no TorchScript, and it cannot be captured ({lost[0]}); pass a file.py")

@@ -108,10 +108,7 @@ def _describe(label: str, actual: Array, expected: Array, excess: Array) -> tupl
     worst = int(np.argmax(np.where(finite, excess, 0) if finite.any() else wrong))
     pair = [f"{a[worst]:.6g}" if floats else repr(a[worst : worst + 1].tolist()[0]) for a in (got, want)]
     where = f"{label}, {wrong.sum():,} of {wrong.size:,} differ"
-    return (
-        "values" if finite.any() else "non-finite",
-        f"wrong values: {where}; got {pair[0]}, expected {pair[1]}",
-    )
+    return ("values" if finite.any() else "non-finite", f"wrong values: {where}; got {pair[0]}, expected {pair[1]}")
 
 
 def compare(
@@ -148,9 +145,7 @@ def compare(
             excess = _given_excess(got, want, settings)
         else:
             own = want.real.dtype.name if want.dtype.kind == "c" else want.dtype.name
-            excess = _float_excess(
-                got, want, nudged, max(FLOORS.get(own, OTHER_FLOAT_FLOOR), FLOORS[precision])
-            )
+            excess = _float_excess(got, want, nudged, max(FLOORS.get(own, OTHER_FLOAT_FLOOR), FLOORS[precision]))
         if excess.max(initial=0) > 1:
             kind, message = _describe(label, got, want, excess)
             finite = not is_float(want) or bool(np.isfinite(_widened(want)).all())

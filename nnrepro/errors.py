@@ -23,6 +23,4 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     if nearest:
         return InputError(f"unknown {what} {given!r}; did you mean {nearest[0]!r}?")
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    return InputError(
-        f"unknown {what} {given!r}; " + (f"choose from {listed}" if names else "there are none")
-    )
+    return InputError(f"unknown {what} {given!r}; " + (f"choose from {listed}" if names else "there are none"))

@@ -49,9 +49,7 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
                 array = np.array(array.tolist(), dtype=str)
             elif array.dtype.isbuiltin == 2:  # bfloat16 and the like: .npz holds only their bytes
                 array = array.view(f"V{array.itemsize}")
-            with archive.open(
-                zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=array.nbytes > 1 << 30
-            ) as file:
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=array.nbytes > 1 << 30) as file:
                 np.lib.format.write_array(file, array, allow_pickle=False)
 
 

@@ -20,11 +20,7 @@ KINDS |= dict.fromkeys((".pt", ".pth", ".ts", ".torchscript", ".ckpt"), "torch")
 def _inputs_beside(path: Path) -> Path | None:
     is_entry = path.stem == "model" and path.with_name("entry.toml").exists()
     return next(
-        (
-            found
-            for found in (path.with_suffix(".npz"), *[path.with_name("inputs.npz")] * is_entry)
-            if found.is_file()
-        ),
+        (found for found in (path.with_suffix(".npz"), *[path.with_name("inputs.npz")] * is_entry) if found.is_file()),
         None,
     )
 
@@ -42,9 +38,7 @@ def load_file(
     suffix = path.suffix.lower()
     require_content(path)
     if suffix not in KINDS:
-        raise InputError(
-            f"{path} is no kind of model that nnrepro reads; give .onnx, .onnxtxt, .py, .pt or .pt2"
-        )
+        raise InputError(f"{path} is no kind of model that nnrepro reads; give .onnx, .onnxtxt, .py, .pt or .pt2")
     if inputs and shapes:
         raise InputError("--inputs already decides the shapes; drop --shape")
     if not 0 <= (seed or default_seed) < 1 << 32:
@@ -65,7 +59,5 @@ def load_file(
         rng = np.random.RandomState(seed)
         arrays = {name: np.asarray(rng.random_sample(shape), np.float32) for name, shape in shapes.items()}
     if arrays is None and not has_own_inputs:
-        raise InputError(
-            f"{path} does not hold its inputs; pass --shape 1x3x224x224 for each, or --inputs FILE.npz"
-        )
+        raise InputError(f"{path} does not hold its inputs; pass --shape 1x3x224x224 for each, or --inputs FILE.npz")
     return TorchFragment(path, function or "build", arrays)

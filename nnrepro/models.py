@@ -38,9 +38,7 @@ def locate(model: str, corpora: Sequence[Path] = (), twin: bool = False) -> Loca
         raise InputError(f"{model}: no such file; check the path")
     from nnrepro.corpus.entry import find_entry, load_entry
 
-    entry = (
-        load_entry(path.parent if path.is_file() else path) if path.exists() else find_entry(model, corpora)
-    )
+    entry = load_entry(path.parent if path.is_file() else path) if path.exists() else find_entry(model, corpora)
     if twin and not entry.record.twin:
         raise InputError(f"{entry.name} has no twin; drop --twin")
     return Located(entry.file(twin), entry=entry)

@@ -84,6 +84,11 @@ def count_ops(model: onnx.ModelProto) -> int:
     return sum(node.op_type != "Constant" for node in all_nodes(model))
 
 
+def given_names(graph: onnx.GraphProto) -> list[str]:
+    """The names of a graph's inputs and initializers."""
+    return [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+
+
 def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """The graph inputs that have no initializer to fall back on."""
     given = {tensor.name for tensor in model.graph.initializer}
@@ -95,6 +100,4 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
     tensor = value.type.tensor_type
     if not tensor.HasField("shape"):
         return None
-    return tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim
-    )
+    return tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)

@@ -35,9 +35,7 @@ def _require_fit(value: onnx.ValueInfoProto, shape: tuple[int, ...], source: str
         or any(isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True))
     ):
         wanted = shape_text(tuple(size if size != "" else "?" for size in declared))
-        raise InputError(
-            f"{source}: {value.name!r} has shape {shape_text(shape)}, but the model takes {wanted}"
-        )
+        raise InputError(f"{source}: {value.name!r} has shape {shape_text(shape)}, but the model takes {wanted}")
 
 
 def checked_inputs(model: onnx.ModelProto, given: Mapping[str, Array], source: str) -> dict[str, Array]:
@@ -67,7 +65,8 @@ def generated_inputs(
     """Seeded inputs: floats in [0, 1), and integers in range for what they index."""
     declared = {value.name: value for value in fed_inputs(model)}
     by_position = {str(position): name for position, name in enumerate(declared)} | {n: n for n in declared}
-    chosen, symbols = {}, {}
+    chosen = {}
+    symbols: dict[int | str, int] = {}
     for key, shape in shapes.items():
         if key not in by_position:
             raise InputError(f"--shape: {unknown('input', key, declared)}")
@@ -106,9 +105,7 @@ def _default_shape(
         sizes.append(size)
     shape = tuple(sizes)
     if shape != declared:
-        tell(
-            f"input {value.name!r} has dynamic dimensions: using {shape_text(shape)} (change it with --shape)"
-        )
+        tell(f"input {value.name!r} has dynamic dimensions: using {shape_text(shape)} (change it with --shape)")
     return shape
 
 
@@ -135,9 +132,7 @@ class _Uses:
         weights = [tuple(t.dims) for t in self._model.graph.initializer if t.name == node.input[0]]
         shape = weights[0] if weights else self._inferred.get(node.input[0], ())
         if node.op_type in _INDEXES_AN_AXIS | _INDEXES_CLASSES:
-            axis = next(
-                (a.i for a in node.attribute if a.name == "axis"), int(node.op_type in _INDEXES_CLASSES)
-            )
+            axis = next((a.i for a in node.attribute if a.name == "axis"), int(node.op_type in _INDEXES_CLASSES))
             shape = shape[axis:][:1]
         return max(1, min((size if isinstance(size, int) else 1 for size in shape), default=1))
 

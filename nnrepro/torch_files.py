@@ -6,9 +6,7 @@ from pathlib import Path
 from nnrepro.errors import InputError
 from nnrepro.files import require_content
 
-_RECIPE = (
-    "write a file.py whose build() loads it into your model and returns (model.eval(), inputs), and pass that"
-)
+_RECIPE = "write a file.py whose build() loads it into your model and returns (model.eval(), inputs), and pass that"
 
 
 def require_model_archive(path: Path) -> None:

@@ -2,10 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Protocol
 
 from nnrepro.errors import NoVerdict
 from nnrepro.files import write_npz
@@ -21,35 +18,13 @@ from nnrepro.settings import Settings
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 
 
-class Remote(Protocol):
-    """Somewhere other than this machine to run checks."""
-
-    def check(
-        self,
-        fragment: Fragment,
-        files: Iterable[Path],
-        subject: Subject,
-        settings: Settings,
-        required: str | None,
-    ) -> Verdict: ...
-
-
 def invalid(reason: object) -> Verdict:
     return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(reason))
 
 
 class Checker:
-    def __init__(
-        self,
-        judge: Judge,
-        subject: Subject,
-        store: Store,
-        journal: Journal,
-        jobs: int,
-        remote: Remote | None = None,
-    ) -> None:
+    def __init__(self, judge: Judge, subject: Subject, store: Store, journal: Journal, jobs: int) -> None:
         self.judge, self.subject, self.store, self.journal, self.jobs = judge, subject, store, journal, jobs
-        self._remote = remote
         self._threads = ThreadPoolExecutor(jobs)
         self._running: dict[str, Future[Verdict]] = {}
         self._numbers = itertools.count()
@@ -61,9 +36,7 @@ class Checker:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def submit(
-        self, dialect: Dialect, graph: Graph, settings: Settings, attempt: int = 0
-    ) -> "Future[Verdict]":
+    def submit(self, dialect: Dialect, graph: Graph, settings: Settings, attempt: int = 0) -> "Future[Verdict]":
         """Start a check. Another `attempt` at the same candidate is run afresh."""
         done: Future[Verdict] = Future()
         stem = self.store.folder / f"candidate{next(self._numbers)}"
@@ -88,9 +61,7 @@ class Checker:
         self._running[f"{key}{settings}"] = future
         return future
 
-    def _check(
-        self, key: str, dialect: Dialect, graph: Graph, fragment: Fragment, settings: Settings
-    ) -> Verdict:
+    def _check(self, key: str, dialect: Dialect, graph: Graph, fragment: Fragment, settings: Settings) -> Verdict:
         """It holds `graph`, and so keeps its tensors in the store, until the check ends."""
         beside = fragment.path.with_suffix(".npz")
         try:
@@ -98,16 +69,7 @@ class Checker:
                 # A command has no reference of its own to catch an invalid candidate.
                 dialect.validate(graph, fragment)
                 write_npz(beside, dialect.inputs(graph))
-            if self._remote:
-                files = [
-                    self.store.folder / name
-                    for name in self.store.files_of(s.array for s in graph.sources.values())
-                ]
-                verdict = self._remote.check(
-                    fragment, files, self.subject, settings, self.judge.references.required
-                )
-            else:
-                verdict = self.judge.check(fragment, self.subject, settings)
+            verdict = self.judge.check(fragment, self.subject, settings)
             spent = verdict.outcome is not Outcome.INVALID or isinstance(self.subject, Command)
         except (Invalid, NoVerdict) as error:
             verdict, spent = invalid(error), False

@@ -59,12 +59,7 @@ def observed(graph: Graph, wanted: Iterable[str] = ()) -> Graph:
 
 
 def cut_to(
-    dialect: Dialect,
-    graph: Graph,
-    keys: Collection[int],
-    *,
-    as_inputs: bool | None = None,
-    expose: bool = False,
+    dialect: Dialect, graph: Graph, keys: Collection[int], *, as_inputs: bool | None = None, expose: bool = False
 ) -> Graph | None:
     """Only these nodes; what they read from the others keeps its real value.
 
@@ -74,9 +69,7 @@ def cut_to(
     trace, kept = trace_of(dialect, graph), set(keys)
     for node in reversed(graph.nodes):
         if node.key in kept:  # a sequence or a map cannot be cut
-            kept.update(
-                graph.producer[n].key for n in node.inputs if n in graph.producer and n not in trace.values
-            )
+            kept.update(graph.producer[n].key for n in node.inputs if n in graph.producer and n not in trace.values)
     nodes = tuple(node for node in graph.nodes if node.key in kept)
     readers: dict[str, list[tuple[Node, int]]] = defaultdict(list)
     for node in nodes:
@@ -132,9 +125,7 @@ def _stand_ins(graph: Graph, trace: Trace, name: str, dropped: Collection[int]) 
             ranked += [((0, False, False, distance), upstream)] if array is wanted else []
         elif array.dtype == wanted.dtype and not (source and source.structural):
             kind = 0 if source is None else 1 if source.is_input else 2
-            ranked.append(
-                ((kind, array.shape != wanted.shape, array.ndim != wanted.ndim, distance), upstream)
-            )
+            ranked.append(((kind, array.shape != wanted.shape, array.ndim != wanted.ndim, distance), upstream))
     ranked.sort()
     # Between a computed value and a weight, only the former keeps two culprits connected.
     return [upstream for rank, upstream in ranked if rank[0] < 2 or ranked[0][0][0] == 2]
@@ -149,9 +140,7 @@ def bypassed(dialect: Dialect, graph: Graph, keys: Collection[int], ways: int = 
     """Without these nodes: their readers read values from upstream, and shapes are solved again."""
     trace, dropped = trace_of(dialect, graph), set(keys)
     read = {name for node in graph.nodes if node.key not in dropped for name in node.inputs}
-    needed = [
-        name for node in graph.nodes if node.key in dropped for name in node.outputs if name and name in read
-    ]
+    needed = [name for node in graph.nodes if node.key in dropped for name in node.outputs if name and name in read]
     options = {name: _stand_ins(graph, trace, name, dropped) for name in needed}
     if not needed or not all(options.values()):
         return

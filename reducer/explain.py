@@ -52,27 +52,13 @@ class _Explainer:
             return PASSES
         if verdict.outcome is Outcome.INVALID:
             return None
-        return (
-            "compiles"
-            if verdict.outcome is Outcome.COMPILED
-            else f"gives another failure ({verdict.outcome})"
-        )
+        return "compiles" if verdict.outcome is Outcome.COMPILED else f"gives another failure ({verdict.outcome})"
 
     def _anonymous(self, candidate: Graph) -> Graph | None:
         """A passing variant without cut values, which would count as the user's, if it still passes."""
-        users = {
-            name: s for name, s in candidate.sources.items() if s.is_users and name not in self.graph.sources
-        }
-        filled = candidate.with_sources(
-            {name: s.filled(fills(s.array, 99, True)[0]) for name, s in users.items()}
-        )
-        return (
-            candidate
-            if not users
-            else filled
-            if self.problem.judged(filled).outcome is Outcome.PASS
-            else None
-        )
+        users = {name: s for name, s in candidate.sources.items() if s.is_users and name not in self.graph.sources}
+        filled = candidate.with_sources({name: s.filled(fills(s.array, 99, True)[0]) for name, s in users.items()})
+        return candidate if not users else filled if self.problem.judged(filled).outcome is Outcome.PASS else None
 
     def title(self, node: Node) -> str:
         same = [other for other in self.graph.nodes if other.op == node.op]
@@ -84,9 +70,7 @@ class _Explainer:
             node = self.graph.by_key[knob.owner]
             convolution = self.dialect.convolution(node)
             is_groups = convolution and convolution.groups == knob
-            return self.title(node), "{} groups" if is_groups else self.dialect.number_name(
-                node, knob.place
-            ) + " = {}"
+            return self.title(node), "{} groups" if is_groups else self.dialect.number_name(node, knob.place) + " = {}"
         node = self.graph.consumers[knob.owner][0]
         position = node.inputs.index(knob.owner)
         operand = self.dialect.operand_name(node, position)
@@ -106,11 +90,7 @@ class _Explainer:
         size = solver.sizes[knob]
         for other in [*range(size - 1, 0, -1)][:2] or [2]:
             if (sizes := solver.assignment({knob: other})) is not None:
-                tied = [
-                    k
-                    for k, n in sizes.items()
-                    if k.kind != "attribute" and n * size == other * solver.sizes[k]
-                ]
+                tied = [k for k, n in sizes.items() if k.kind != "attribute" and n * size == other * solver.sizes[k]]
                 weights = [k for k in sizes if k.kind == "dim" and k.place == 1 and self._is_kernel(k.owner)]
                 yield other, sizes, [k for k in sizes if k != knob and k not in tied + weights]
 
@@ -135,9 +115,7 @@ class _Explainer:
         for knob in sorted(nearest, key=lambda k: (is_confounded(k), k.kind != "dim", -solver.sizes[k])):
             size, seen = solver.sizes[knob], dict[str, list[str]]()
             # A result that another size already accounts for says nothing about this one.
-            explained = is_confounded(knob) and (
-                size == 1 or any(told.intersection(a) for _, _, a in nearest[knob])
-            )
+            explained = is_confounded(knob) and (size == 1 or any(told.intersection(a) for _, _, a in nearest[knob]))
             for other, sizes, also in () if knob in told or explained else nearest[knob]:
                 if result := self.result(solver.applied(sizes)):
                     changes = ", ".join(self.wording(k)[1].format(sizes[k]) for k in also)
@@ -151,19 +129,14 @@ class _Explainer:
 
     def report(self, result: str | None, sentence: str) -> None:
         if result:
-            (self.found.incidental if result == FAILS else self.found.conditions).append(
-                sentence.format(result)
-            )
+            (self.found.incidental if result == FAILS else self.found.conditions).append(sentence.format(result))
 
     def vary_attributes(self) -> None:
         for node in self.graph.nodes:
             for name, simpler in self.dialect.simpler_calls(node):
                 result = self.result(with_call(self.dialect, self.graph, simpler))
                 self.report(result, f"{self.title(node)}: {{}} without its {name}")
-        for change, what in (
-            ({"dynamic": ()}, "with static shapes"),
-            ({"order": ()}, "with contiguous inputs"),
-        ):
+        for change, what in (({"dynamic": ()}, "with static shapes"), ({"order": ()}, "with contiguous inputs")):
             if any(any(getattr(source, key)) for source in self.graph.sources.values() for key in change):
                 plain = {name: replace(source, **change) for name, source in self.graph.sources.items()}  # type: ignore[arg-type]
                 self.report(self.result(self.graph.with_sources(plain)), f"the model {{}} {what}")
@@ -173,9 +146,7 @@ class _Explainer:
     def find_first_wrong_op(self) -> None:
         if self.problem.verdict.outcome is Outcome.MISMATCH and len(self.graph.nodes) > 1:
             for count, node in enumerate(self.graph.nodes, 1):
-                verdict = self.problem.judged(
-                    cut_to(self.dialect, self.graph, self.graph.keys[:count]) or self.graph
-                )
+                verdict = self.problem.judged(cut_to(self.dialect, self.graph, self.graph.keys[:count]) or self.graph)
                 if verdict.outcome is Outcome.MISMATCH:
                     self.found.conditions.insert(
                         0, f"{self.title(node)}: the first op after which the values are wrong"
@@ -204,12 +175,7 @@ def explain(problem: Problem) -> Explanation:
         return Explanation(incidental=[f"not varied: it still has {counted(problem.graph.ops, 'op')}"])
     explainer = _Explainer(problem)
     # In this order, the first variant that passes is the nearest.
-    for vary in (
-        explainer.vary_sizes,
-        explainer.vary_attributes,
-        explainer.vary_ops,
-        explainer.find_first_wrong_op,
-    ):
+    for vary in (explainer.vary_sizes, explainer.vary_attributes, explainer.vary_ops, explainer.find_first_wrong_op):
         with contextlib.suppress(OutOfBudget, Invalid):
             vary()
     return explainer.found

@@ -123,12 +123,7 @@ class OutputFolder:
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         has_results = any(path.name != JOURNAL for path in self.path.iterdir())
-        if (
-            not has_results
-            and kind is not None
-            and issubclass(kind, Exception)
-            and not issubclass(kind, OSError)
-        ):
+        if not has_results and kind is not None and issubclass(kind, Exception) and not issubclass(kind, OSError):
             (self.path / JOURNAL).unlink(missing_ok=True)
             if self._is_new:
                 self.path.rmdir()

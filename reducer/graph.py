@@ -97,7 +97,7 @@ class Source:
         if self.fill:
             return 0 if self.fill.high is None else 0.5
         return self.array.size + (
-            np.count_nonzero(self.array != 1) if self.array.size <= 1 << 16 else self.array.size
+            int(np.count_nonzero(self.array != 1)) if self.array.size <= 1 << 16 else self.array.size
         )
 
 
@@ -181,7 +181,8 @@ class Graph:
     @cached_property
     def parents(self) -> dict[int, list[Node]]:
         """For each node, those that made or last wrote to what it reads."""
-        found, last_write = {}, {}
+        found: dict[int, list[Node]] = {}
+        last_write: dict[str, Node] = {}
         for node in self.nodes:
             made = [self.producer[name] for name in node.inputs if name in self.producer]
             found[node.key] = made + [last_write[r] for r in map(self.root, node.inputs) if r in last_write]
@@ -222,11 +223,7 @@ class Graph:
             sum(bool(symbol) for source in sources for symbol in source.dynamic),
             sum(source.array.ndim + bool(source.order) for source in data),
             sum(is_float(source.array) and source.array.dtype != np.float32 for source in data),
-            round(
-                sum(n.complexity for n in self.nodes)
-                + sum(s.value_complexity for s in sources if s.structural),
-                6,
-            ),
+            round(sum(n.complexity for n in self.nodes) + sum(s.value_complexity for s in sources if s.structural), 6),
             sum(source.value_complexity for source in data),
             sum(not source.is_input for source in data),
         )

@@ -13,9 +13,7 @@ from nnrepro.runners.references import References
 
 
 def _copy_onnx(fragment: OnnxFragment, folder: Path) -> OnnxFragment:
-    for location in {
-        e.value for t in all_tensors(fragment.model) for e in t.external_data if e.key == "location"
-    }:
+    for location in {e.value for t in all_tensors(fragment.model) for e in t.external_data if e.key == "location"}:
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(fragment.path.parent / location, folder / location)
     (folder / "model.onnx").write_bytes(fragment.model.SerializeToString())
@@ -43,9 +41,7 @@ def beside_its_inputs(entry: Entry, folder: Path) -> Fragment:
     fragment = entry.fragment()
     if isinstance(fragment, OnnxFragment):
         return _copy_onnx(fragment, folder)
-    shutil.copytree(
-        entry.folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "side-finds")
-    )
+    shutil.copytree(entry.folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "side-finds"))
     with contextlib.suppress(FileNotFoundError):
         shutil.copyfile(folder / "inputs.npz", folder / "model.npz")
     return TorchFragment(folder / fragment.path.name)

@@ -75,9 +75,7 @@ class Problem:
 
         Later ones are checked ahead of time, but read in order: the result is the same for any `-j`.
         """
-        smaller = (
-            (tag, graph) for tag, graph in tagged if graph.nodes and graph.sort_key < self.graph.sort_key
-        )
+        smaller = ((tag, graph) for tag, graph in tagged if graph.nodes and graph.sort_key < self.graph.sort_key)
         ahead: deque[tuple[Item, Graph, Future[Verdict]]] = deque()
         while True:
             while len(ahead) < self.checker.jobs and (offer := next(smaller, None)):

@@ -59,10 +59,8 @@ class Saver:
                 twin=twin(staged, "twin").name if twin else None,
                 conditions=result.conditions,
                 original_weights=result.original_weights,
-                settings=self.settings.chosen(),
-                failures=[
-                    Failure.measured(result.compiler, self.release, verdict, flaky=bool(result.failure_rate))
-                ]
+                settings=dict[Any, Any](self.settings.chosen()),
+                failures=[Failure.measured(result.compiler, self.release, verdict, flaky=bool(result.failure_rate))]
                 if result.compiler and self.release
                 else [],
             )

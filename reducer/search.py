@@ -121,9 +121,7 @@ class Search:
         return self.problem.goal.matches(verdict)
 
     def _fails_at(self, graph: Graph, limits: Settings) -> bool:
-        return self.problem.goal.matches(
-            self.problem.checker.submit(self.problem.dialect, graph, limits).result()
-        )
+        return self.problem.goal.matches(self.problem.checker.submit(self.problem.dialect, graph, limits).result())
 
     def _confirmed(self) -> bool:
         """See that the result fails under the full limits, and reliably. If not, set up another round."""
@@ -139,9 +137,7 @@ class Search:
             self._run(GUESSES)
             return False
         rate = measure_rate(
-            lambda attempt: problem.checker.submit(
-                problem.dialect, problem.graph, self._settings, attempt
-            ).result(),
+            lambda attempt: problem.checker.submit(problem.dialect, problem.graph, self._settings, attempt).result(),
             problem.goal,
             runs=3,
             seconds=2.0,

@@ -66,9 +66,7 @@ class Solver:
 
     @cached_property
     def _reshape_knobs(self) -> set[Knob]:
-        return {
-            knob for node in self._graph.nodes for knob in self._dialect.reshape_target(self._graph, node)
-        }
+        return {knob for node in self._graph.nodes for knob in self._dialect.reshape_target(self._graph, node)}
 
     def fits(self) -> bool:
         return self._state({}).fitted == len(self._graph.nodes)
@@ -103,9 +101,7 @@ class Solver:
                 if self._is_modest(after):
                     return tried
             elif after.fitted != state.fitted:
-                heapq.heappush(
-                    queue, (-after.fitted, len(tried), next(order), tried, after, self._moves(tried, after))
-                )
+                heapq.heappush(queue, (-after.fitted, len(tried), next(order), tried, after, self._moves(tried, after)))
         return None
 
     def _is_modest(self, state: _State) -> bool:
@@ -128,9 +124,7 @@ class Solver:
             if isinstance(name, str):
                 spec = self._source_specs[name]
                 if self._graph.sources[name].structural:
-                    specs[name] = spec._replace(
-                        items=tuple(places.get(i, v) for i, v in enumerate(spec.items or ()))
-                    )
+                    specs[name] = spec._replace(items=tuple(places.get(i, v) for i, v in enumerate(spec.items or ())))
                 else:
                     specs[name] = Spec(tuple(places.get(i, v) for i, v in enumerate(spec.shape)), spec.dtype)
         nodes: list[Node] = []
@@ -157,9 +151,7 @@ class Solver:
     @cached_property
     def _unreadable(self) -> set[int]:
         specs = self._baseline.specs
-        keys = [
-            (n.key, frozenset[Any](), tuple(specs.get(name) for name in n.inputs)) for n in self._graph.nodes
-        ]
+        keys = [(n.key, frozenset[Any](), tuple(specs.get(name) for name in n.inputs)) for n in self._graph.nodes]
         return {key[0] for key in keys if self._inferred[key] is None}
 
     def applied(self, sizes: Sizes, keep_end: bool = False) -> Graph:
@@ -185,9 +177,7 @@ class Solver:
         node = self._graph.nodes[state.fitted]
         now = {**self.sizes, **sizes}
         inputs = [state.specs.get(name) for name in node.inputs]
-        for move in itertools.chain(
-            self._convolution(node, inputs, now), self._reshape(node, inputs, now, sizes)
-        ):
+        for move in itertools.chain(self._convolution(node, inputs, now), self._reshape(node, inputs, now, sizes)):
             move = {knob: size for knob, size in move.items() if knob in now and size != now[knob]}
             if move and not move.keys() & sizes.keys():
                 yield move
@@ -195,9 +185,9 @@ class Solver:
         # What changed on the way into this node, as pairs of old and new size.
         pairs = {(self.sizes[knob], sizes[knob]): None for knob in self._local(node) if knob in sizes}
         old_node = self._before._graph.by_key.get(node.key, node)
-        for old_name, new in zip(old_node.inputs, inputs, strict=False):
-            if new and (old := self._before._baseline.specs.get(old_name)):
-                pairs.update(dict.fromkeys(zip(old.shape[::-1], new.shape[::-1], strict=False)))
+        for old_name, after in zip(old_node.inputs, inputs, strict=False):
+            if after and (before := self._before._baseline.specs.get(old_name)):
+                pairs.update(dict.fromkeys(zip(before.shape[::-1], after.shape[::-1], strict=False)))
         changed = [(old, new) for old, new in pairs if old != new]
         present = list(dict.fromkeys(size for spec in inputs if spec for size in spec.shape))
 
@@ -219,9 +209,7 @@ class Solver:
                     yield dict.fromkeys(same, new)
         for knob in dict.fromkeys(local + upstream):
             if now[knob] > 1 or (knob.kind == "dim" and knob in local):
-                twins = [
-                    other for other in self._own[knob.owner] if now[other] == now[knob] and other not in sizes
-                ]
+                twins = [other for other in self._own[knob.owner] if now[other] == now[knob] and other not in sizes]
                 for size in proposals(now[knob]):
                     yield {knob: size}
                     yield dict.fromkeys(twins, size)
@@ -248,16 +236,12 @@ class Solver:
             yield move
             yield move | {Knob("dim", w, axis): 1 for axis in range(2, len(weight.shape))}
 
-    def _reshape(
-        self, node: Node, inputs: Sequence[Spec | None], now: Sizes, fixed: Sizes
-    ) -> Iterator[Sizes]:
+    def _reshape(self, node: Node, inputs: Sequence[Spec | None], now: Sizes, fixed: Sizes) -> Iterator[Sizes]:
         target = self._dialect.reshape_target(self._graph, node)
         if not target or not inputs[0] or not all(knob in now for knob in target):
             return
         free = [knob for knob in target if knob not in fixed and now[knob] > 0]
-        left, rest = divmod(
-            math.prod(inputs[0].shape), math.prod(max(1, now[k]) for k in target if k not in free)
-        )
+        left, rest = divmod(math.prod(inputs[0].shape), math.prod(max(1, now[k]) for k in target if k not in free))
         if rest or not free or not left:
             return
         for ordered in (free, free[::-1]):

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +42,6 @@ class Store:
         if not any(holder() is array for holder in holders):
             holders.append(weakref.ref(array))
         return name
-
-    def files_of(self, arrays: Iterable[Array]) -> list[str]:
-        wanted = {id(array) for array in arrays}
-        return [
-            name for name, holders in self._files.items() if any(id(held()) in wanted for held in holders)
-        ]
 
     def tidy(self) -> None:
         """Delete the files of tensors that no graph holds any more."""

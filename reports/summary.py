@@ -22,16 +22,9 @@ def summary(result: Reduction, flags: list[str]) -> str:
     if result.failure_rate:
         lines.append("It is flaky: it failed in {} of {} runs.".format(*result.failure_rate))
     lines += ["", printable(result.code).strip()] if result.code else []
-    for heading, items in (
-        ("It needs:", result.conditions),
-        ("It came from:", result.origins[:MOST_ORIGINS]),
-    ):
+    for heading, items in (("It needs:", result.conditions), ("It came from:", result.origins[:MOST_ORIGINS])):
         lines += ["", heading, *(f"  {one_line(item)}" for item in items)] if items else []
     lines += ["", *(one_line(note, 1000) for note in result.notes)]
-    weights = (
-        "Some of your values remain in it."
-        if result.original_weights
-        else "None of your values remain in it."
-    )
+    weights = "Some of your values remain in it." if result.original_weights else "None of your values remain in it."
     command = ["nnrepro", "add", folder, "--name", "NAME", *flags]
     return "\n".join([*lines, f"Saved in {folder}. {weights}", f"Next: {shlex.join(command)}"])

@@ -20,9 +20,7 @@ def agreement(actual: dict[str, Any], expected: Expected, precision: str, settin
     """`actual` is what a job in `jobs` returned, and `precision` the finest that its compiler has."""
     wanted = expected.torch.get("structure")
     if actual.get("structure", wanted) != wanted:
-        return Comparison(
-            Difference("structure"), f"wrong structure: {actual['structure']}, expected {wanted}"
-        )
+        return Comparison(Difference("structure"), f"wrong structure: {actual['structure']}, expected {wanted}")
     mutated = expected.torch.get("mutated", [])
     got: list[Array] = actual["outputs"]
     compared_inputs: list[int] = []

@@ -61,9 +61,7 @@ class _Worker:
                 )
         except OSError as error:
             shutil.rmtree(self._scratch)
-            raise InputError(
-                f"cannot run {python}: {error.strerror}; give --python an interpreter"
-            ) from error
+            raise InputError(f"cannot run {python}: {error.strerror}; give --python an interpreter") from error
 
     def _read(self) -> dict[str, Any] | None:
         assert self._process.stdout
@@ -106,11 +104,7 @@ class _Worker:
             reply = Reply(**{**ended, "log": printable(ended["log"])}, stages=_stage_times(folder))
             if reply.code == 0 and reply.limit is None and (folder / "result").exists():
                 result = wire.load(str(folder / "result"))
-                reply.value, reply.error, reply.returned = (
-                    result.get("value"),
-                    result.get("error"),
-                    "value" in result,
-                )
+                reply.value, reply.error, reply.returned = (result.get("value"), result.get("error"), "value" in result)
             return reply
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -29,9 +29,7 @@ class Command:
 
     def __post_init__(self) -> None:
         if "{}" not in self.template:
-            raise InputError(
-                "--check needs {} where the model's path goes, as in --check 'python test.py {}'"
-            )
+            raise InputError("--check needs {} where the model's path goes, as in --check 'python test.py {}'")
 
     def __str__(self) -> str:
         return "the check command"
@@ -39,9 +37,7 @@ class Command:
     def check(self, pool: Pool, fragment: Fragment, settings: Settings) -> Verdict:
         path = shlex.quote(str(fragment.path.absolute()))
         line = re.sub(r"""(["']?)\{\}\1""", lambda _: path, self.template)
-        reply = pool.call(
-            "command_job:run", settings.seconds, settings.memory_bytes, line=line, cwd=os.getcwd()
-        )
+        reply = pool.call("command_job:run", settings.seconds, settings.memory_bytes, line=line, cwd=os.getcwd())
         reply = replace(reply, stages={"compile": reply.seconds})
         if reply.limit is None:
             if reply.code in _NOT_RUN and re.match(r"sh: ", reply.log):

@@ -33,11 +33,7 @@ def _frame(link: dict[str, Any], model_files: Collection[str]) -> str:
     if native := _NATIVE_LOCATION.findall(_headline(link["message"])):
         return ":".join(native[-1])
     for path, function, _ in reversed(link["frames"]):
-        if (
-            path not in model_files
-            and Path(path).parent != Path(__file__).parent
-            and not path.startswith("<")
-        ):
+        if path not in model_files and Path(path).parent != Path(__file__).parent and not path.startswith("<"):
             return f"{Path(path).name}:{function}"
     return ""
 
@@ -59,11 +55,7 @@ def their_error(reply: Reply) -> str:
     """An exception in the user's own code, with the place where it was raised."""
     assert reply.error
     link = reply.error["chain"][1 if reply.error["chain"][0]["type"] == "TheirError" else 0]
-    own = [
-        f
-        for f in link["frames"]
-        if "site-packages" not in f[0] and Path(f[0]).parent != Path(__file__).parent
-    ]
+    own = [f for f in link["frames"] if "site-packages" not in f[0] and Path(f[0]).parent != Path(__file__).parent]
     where = f" at {Path(own[-1][0]).name}:{own[-1][2]}" if own else ""
     lines = link["message"].strip().splitlines() or [""]
     said = lines[-1] if "TorchScript" in link["message"] else link["message"]
@@ -94,9 +86,7 @@ def failure(
     def crash(name: str) -> Verdict:
         frames = [f for f in _STACK_DUMP_FRAME.findall(reply.log) if not _SIGNAL_HANDLING.search(f)]
         frame = frames[0] if frames else ""
-        return verdict(
-            Outcome.CRASH, f"killed by {name}" + (f" in {frame}" if frame else ""), kind=name, frame=frame
-        )
+        return verdict(Outcome.CRASH, f"killed by {name}" + (f" in {frame}" if frame else ""), kind=name, frame=frame)
 
     if reply.limit == "timeout":
         return verdict(Outcome.TIMEOUT, f"no result in {reply.seconds:.3g} s")
@@ -124,6 +114,4 @@ def failure(
         return verdict(Outcome.UNSUPPORTED, described, operators=operators)
     if _OUT_OF_MEMORY.search(described):
         return verdict(Outcome.MEMORY, described)
-    return verdict(
-        Outcome.ERROR, described, kind=kind, message=mask(_PREAMBLE.sub("", message), names), frame=frame
-    )
+    return verdict(Outcome.ERROR, described, kind=kind, message=mask(_PREAMBLE.sub("", message), names), frame=frame)

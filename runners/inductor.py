@@ -9,9 +9,7 @@ from nnrepro.runners.interface import Fallback, Runner, Unavailable, stage
 
 
 def prepare(kind: str) -> None:
-    cache = os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnrepro", "inductor"
-    )
+    cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnrepro", "inductor")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import torch._dynamo
@@ -19,9 +17,7 @@ def prepare(kind: str) -> None:
     from torch._inductor import codecache, cpu_vec_isa
 
     # Precompiled headers and the probes of the CPU are shared between checks; results never are.
-    vars(codecache).update(
-        _HEADER_DIR=os.path.join(cache, "headers"), _HEADER_LOCK_DIR=os.path.join(cache, "locks")
-    )
+    vars(codecache).update(_HEADER_DIR=os.path.join(cache, "headers"), _HEADER_LOCK_DIR=os.path.join(cache, "locks"))
     cpu_vec_isa.pick_vec_isa()
     torch._dynamo.config.suppress_errors = False
 

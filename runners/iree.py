@@ -34,21 +34,14 @@ def _compile(dtypes: list[Any]) -> Callable[[list[Any]], list[Any]]:
     subprocess.run([find_tool("iree-compile"), "model.mlir", *FLAGS, "-o", "model.vmfb"], check=True)
     stage("run")
     module = iree.runtime.load_vm_flatbuffer_file("model.vmfb", driver="local-task")
-    names = [
-        name for name in module.vm_module.function_names if not name.startswith("__") and "$" not in name
-    ]
+    names = [name for name in module.vm_module.function_names if not name.startswith("__") and "$" not in name]
 
     def run(arrays: list[Any]) -> list[Any]:
         results = module[names[0]](*arrays)
-        results = [
-            np.array(r.to_host()) for r in (results if isinstance(results, (tuple, list)) else [results])
-        ]
+        results = [np.array(r.to_host()) for r in (results if isinstance(results, (tuple, list)) else [results])]
         # IREE's integers have no sign: uint8 comes back as int8.
         unsigned = {index for index, dtype in enumerate(dtypes) if str(dtype).startswith("uint")}
-        return [
-            r.view(f"u{r.itemsize}") if i in unsigned and r.dtype.kind == "i" else r
-            for i, r in enumerate(results)
-        ]
+        return [r.view(f"u{r.itemsize}") if i in unsigned and r.dtype.kind == "i" else r for i, r in enumerate(results)]
 
     return run
 
@@ -58,9 +51,7 @@ def compile_onnx(path: str, inputs: dict[str, Any]) -> Callable[..., Any]:
     from iree.compiler.tools.import_onnx import __main__ as importer
 
     importer.main(importer.parse_arguments([path, "-o", "model.mlir"]))
-    codes = [
-        output.type.tensor_type.elem_type for output in onnx.load(path, load_external_data=False).graph.output
-    ]
+    codes = [output.type.tensor_type.elem_type for output in onnx.load(path, load_external_data=False).graph.output]
     run = _compile([onnx.TensorProto.DataType.Name(code).lower() for code in codes])
     return lambda inputs: run(list(inputs.values()))
 

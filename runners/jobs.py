@@ -63,9 +63,7 @@ def run_onnx(source: str, options: dict[str, Any], path: str, inputs: dict[str, 
     return {"outputs": flatten(compiled(inputs))}
 
 
-def run_torch(
-    source: str, options: dict[str, Any], model: dict[str, Any], given: dict[str, Any], cwd: str
-) -> Any:
+def run_torch(source: str, options: dict[str, Any], model: dict[str, Any], given: dict[str, Any], cwd: str) -> Any:
     """`given` holds the reference's inputs and weights."""
     import torch
 

@@ -67,9 +67,7 @@ class Judge:
         except Invalid as error:
             return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(error))
 
-    def _run(
-        self, compiler: Compiler, kind: str, settings: Settings, ours: bool = False, **arguments: Any
-    ) -> Reply:
+    def _run(self, compiler: Compiler, kind: str, settings: Settings, ours: bool = False, **arguments: Any) -> Reply:
         arguments = {"source": compiler.source, "options": compiler.options_for(kind), **arguments}
         pool = self.workers.compiler(compiler, kind, ours)
         return pool.call(f"jobs:run_{kind}", settings.seconds, settings.memory_bytes, **arguments)
@@ -94,21 +92,14 @@ class Judge:
         if verdict.outcome is Outcome.MISMATCH and len(references) > 1:
             second = _compared(reply, references[1], compiler, settings, spent)
             if second.outcome is Outcome.PASS and compiler.name != FAST:
-                return replace(
-                    second, message="agrees with unoptimised ONNX Runtime; onnx.reference differs from both"
-                )
+                return replace(second, message="agrees with unoptimised ONNX Runtime; onnx.reference differs from both")
             if second.outcome is Outcome.PASS:
                 note = "unoptimised ONNX Runtime gives the same, so the fault is in its kernel or in onnx.reference"
                 return replace(verdict, message=f"{verdict.message} ({note})", disputed=True)
         return verdict
 
     def _run_torch(
-        self,
-        fragment: TorchFragment,
-        compiler: Compiler,
-        settings: Settings,
-        ours: bool = False,
-        **extra: Any,
+        self, fragment: TorchFragment, compiler: Compiler, settings: Settings, ours: bool = False, **extra: Any
     ) -> tuple[Verdict, Expected]:
         began = time.monotonic()
         expected = self.references.for_torch(fragment)
@@ -143,9 +134,7 @@ class Judge:
             return self._check_onnx(OnnxFragment(path, model, inputs), compiler, settings)
 
 
-def _compared(
-    reply: Reply, expected: Expected, compiler: Compiler, settings: Settings, spent: float
-) -> Verdict:
+def _compared(reply: Reply, expected: Expected, compiler: Compiler, settings: Settings, spent: float) -> Verdict:
     if reply.value is None:
         signature = Signature(Outcome.COMPILED, Stage.COMPILE)
         return Verdict(signature, "there is no device to run on", reply.log, reply.stages)

@@ -24,9 +24,7 @@ Inputs = dict[str, Any]
 
 def prepare() -> None:
     """Both references build their operator tables on first use: do that once, here, on one thread."""
-    model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) { y = Abs(x) }'
-    )
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) { y = Abs(x) }')
     onnx.checker.check_model(model, full_check=True)
     ReferenceEvaluator(model)
     ort.InferenceSession(model.SerializeToString(), _options(threads=1), providers=["CPUExecutionProvider"])
@@ -43,9 +41,7 @@ def _options(threads: int) -> Any:
     return options
 
 
-def _evaluator(
-    engine: str, path: str, small: bool, model: onnx.ModelProto | None = None
-) -> Callable[[Inputs], Any]:
+def _evaluator(engine: str, path: str, small: bool, model: onnx.ModelProto | None = None) -> Callable[[Inputs], Any]:
     """A function that runs the file at `path`, or `model` in its place."""
     folder = os.path.dirname(path)
     if engine == "onnxruntime":
@@ -68,9 +64,7 @@ def _evaluator(
             outputs = evaluator.run(None, inputs)
         # NumPy promotes some results past their declared type.
         return [
-            np.asarray(output).astype(onnx.helper.tensor_dtype_to_np_dtype(code), copy=False)
-            if code
-            else output
+            np.asarray(output).astype(onnx.helper.tensor_dtype_to_np_dtype(code), copy=False) if code else output
             for output, code in zip(outputs, types, strict=True)
         ]
 
@@ -90,9 +84,7 @@ def run(path: str, inputs: Inputs, engines: list[str], small: bool) -> dict[str,
 
 def _nudge_weights(model: onnx.ModelProto, folder: str, precision: str, rng: np.random.Generator) -> bool:
     """Returns whether there was any to nudge."""
-    constants = [
-        a.t for n in model.graph.node if n.op_type == "Constant" for a in n.attribute if a.name == "value"
-    ]
+    constants = [a.t for n in model.graph.node if n.op_type == "Constant" for a in n.attribute if a.name == "value"]
     room = NUDGED_WEIGHT_BYTES
     for tensor in (*model.graph.initializer, *constants):
         if nudge.SMALLEST_WEIGHT <= math.prod(tensor.dims) <= room // 4:

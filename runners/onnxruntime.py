@@ -14,14 +14,10 @@ def prepare(kind: str) -> None:
 def compile_onnx(path: str, inputs: dict[str, Any], provider: str) -> Callable[..., Any]:
     import onnxruntime as ort
 
-    available = {
-        name.lower().replace("executionprovider", ""): name for name in ort.get_available_providers()
-    }
+    available = {name.lower().replace("executionprovider", ""): name for name in ort.get_available_providers()}
     chosen = available.get(provider.lower().replace("executionprovider", ""))
     if chosen is None:
-        raise Unavailable(
-            f"this onnxruntime has no provider {provider!r}; choose from {', '.join(available)}"
-        )
+        raise Unavailable(f"this onnxruntime has no provider {provider!r}; choose from {', '.join(available)}")
     options = ort.SessionOptions()
     if chosen != "CPUExecutionProvider":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -44,13 +40,7 @@ def run_session(session: Any, inputs: dict[str, Any]) -> Any:
     import numpy as np
     import onnxruntime as ort
 
-    codes = {
-        "bfloat16": 16,
-        "float8_e4m3fn": 17,
-        "float8_e4m3fnuz": 18,
-        "float8_e5m2": 19,
-        "float8_e5m2fnuz": 20,
-    }
+    codes = {"bfloat16": 16, "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20}
     names = {f"tensor({name.replace('_', '')})": name for name in codes}
     if not any(port.type in names for port in session.get_inputs() + session.get_outputs()):
         return session.run(None, inputs)

@@ -11,7 +11,7 @@ from nnrepro.runners.interface import Runner, stage
 def prepare(kind: str) -> None:
     # Importing openvino sends an event, unless its telemetry package fails to import.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino  # noqa: F401
+    import openvino
 
     if kind == "torch":
         import openvino.frontend.pytorch.ts_decoder  # noqa: F401

@@ -25,14 +25,7 @@ QUICK_SECONDS = 0.2
 SECONDS = 900.0
 """The user's limits are for the compiler: they must not make a model invalid."""
 
-_RANDOM_OPS = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
+_RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _FLOAT_NAMES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
 
 
@@ -132,15 +125,11 @@ class References:
                 reply = self._call("onnx", "probe", engine=engine, precision=precision, seeds=seeds, **model)
                 return [{"outputs": outputs} for outputs in reply.value or []]
 
-            return Expected(
-                engine, results[engine], _precision(fragment), _random_ops(fragment.model), probe, small
-            )
+            return Expected(engine, results[engine], _precision(fragment), _random_ops(fragment.model), probe, small)
 
         ran = [expected(engine) for engine, result in results.items() if not isinstance(result, str)]
         if not ran:
-            raise Invalid(
-                one_line(f"no reference runs the model: {results.get(FAST) or results[STRICT]}", 400)
-            )
+            raise Invalid(one_line(f"no reference runs the model: {results.get(FAST) or results[STRICT]}", 400))
         return ran
 
     def record(self, fragment: OnnxFragment) -> tuple[str, dict[str, Array]]:
@@ -164,14 +153,10 @@ class References:
         small = reply.seconds < QUICK_SECONDS
 
         def probe(precision: str, seeds: list[int]) -> list[Any]:
-            probes = self._call(
-                "torch", "probe", given=found["given"], precision=precision, seeds=seeds, **model
-            )
+            probes = self._call("torch", "probe", given=found["given"], precision=precision, seeds=seeds, **model)
             return probes.value or []
 
-        return Expected(
-            "eager PyTorch", found["outputs"], found["precision"], found["random"], probe, small, found
-        )
+        return Expected("eager PyTorch", found["outputs"], found["precision"], found["random"], probe, small, found)
 
     def reset(self) -> None:
         self.required, self.seconds = None, SECONDS

@@ -84,9 +84,7 @@ class Compiler:
         return head + (f"=={self.release}" if self.release else "") + str(self).removeprefix(self.name)
 
     def __str__(self) -> str:
-        changed = [
-            f"{key}={_spell(value)}" for key, value in self.options if value != self.runner.options[key][0]
-        ]
+        changed = [f"{key}={_spell(value)}" for key, value in self.options if value != self.runner.options[key][0]]
         return self.name + (":" + ",".join(changed) if changed else "")
 
 
@@ -114,9 +112,7 @@ def parse_compiler(text: str) -> Compiler:
         if key not in allowed:
             raise unknown(f"{name} option", key, allowed)
         if not value:
-            raise InputError(
-                f"the {name} option {key} needs a value; write it like {key}={_spell(options[key])}"
-            )
+            raise InputError(f"the {name} option {key} needs a value; write it like {key}={_spell(options[key])}")
         choices = {_spell(choice): choice for choice in allowed[key]}
         if value.lower() not in choices and len(choices) > 1:
             raise unknown(f"value for {name}:{key}", value, choices)
@@ -149,9 +145,7 @@ def _look_up(python: str | None, distributions: list[str]) -> list[str | None]:
         # In an empty folder, where nothing can pass for an installed package.
         with tempfile.TemporaryDirectory() as empty:
             command = [program, "-c", _LOOK_UP, *distributions]
-            done = subprocess.run(
-                command, capture_output=True, check=True, cwd=empty, stdin=subprocess.DEVNULL
-            )
+            done = subprocess.run(command, capture_output=True, check=True, cwd=empty, stdin=subprocess.DEVNULL)
         found = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
         raise InputError(
@@ -173,9 +167,7 @@ def installed_compilers(python: str | None = None) -> list[Compiler]:
 def require_installed(compiler: Compiler, python: str | None) -> None:
     is_listed = sources().get(compiler.name) == compiler.source
     release = (
-        installed_releases(python)[compiler.name]
-        if is_listed
-        else _look_up(python, [compiler.runner.distribution])[0]
+        installed_releases(python)[compiler.name] if is_listed else _look_up(python, [compiler.runner.distribution])[0]
     )
     if release is None:
         where = f"in {python}" if python else "here"

@@ -36,9 +36,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
         items = [map_tensors(item, change) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {
-            f.name: map_tensors(getattr(value, f.name), change) for f in dataclasses.fields(value) if f.init
-        }
+        fields = {f.name: map_tensors(getattr(value, f.name), change) for f in dataclasses.fields(value) if f.init}
         return dataclasses.replace(value, **fields)
     return value
 
@@ -115,9 +113,7 @@ def _run_file(path: str, function: str) -> Any:
             return getattr(module, function)()
     except (Exception, SystemExit) as error:
         raise TheirError from error
-    raise BadModel(
-        f"{path} has no function {function}(); define it to return (module, inputs), or pass FILE.py:NAME"
-    )
+    raise BadModel(f"{path} has no function {function}(); define it to return (module, inputs), or pass FILE.py:NAME")
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -148,13 +144,11 @@ def _read(path: str, function: str) -> tuple[Any, tuple[Any, ...], dict[str, Any
 
 def _given_inputs(model: Any, own: list[torch.Tensor], given: dict[str, Any]) -> list[torch.Tensor]:
     names = list(given)
-    if isinstance(model, torch.jit.ScriptModule):
-        declared = [argument.name for argument in model.forward.schema.arguments[1:]]
+    if schema := getattr(getattr(model, "forward", None), "schema", None):  # TorchScript knows its names
+        declared = [argument.name for argument in schema.arguments[1:]]
         names = sorted(names, key=declared.index) if set(names) <= set(declared) else names
     if own and len(own) != len(names):
-        raise BadModel(
-            f"the model takes {len(own)} input tensors, not {len(names)}; give one for each, in order"
-        )
+        raise BadModel(f"the model takes {len(own)} input tensors, not {len(names)}; give one for each, in order")
     return [torch.from_numpy(np.array(given[name])) for name in names]
 
 
@@ -181,6 +175,11 @@ def state_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in vars(child).items():
             if isinstance(value, torch.Tensor):
                 yield f"{prefix}.{name}".lstrip("."), value
+
+
+def unoptimised() -> Any:
+    """A context in which TorchScript runs its ops one by one, as written."""
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -221,9 +220,7 @@ def pack(tensors: Any) -> dict[str, Any]:
         if key not in storages:
             whole = to_array(torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage))
             storages[key] = (whole.data if isinstance(whole, Raw) else whole).view(np.uint8)
-        views.append(
-            [key, dtype_name(tensor), list(tensor.shape), list(tensor.stride()), tensor.storage_offset()]
-        )
+        views.append([key, dtype_name(tensor), list(tensor.shape), list(tensor.stride()), tensor.storage_offset()])
     return {"storages": storages, "views": views}
 
 
@@ -234,9 +231,7 @@ def unpack(packed: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     for key, name, shape, strides, offset in packed["views"]:
         dtype, data = getattr(torch, name), packed["storages"][key]
         if key not in storages:
-            storages[key] = (
-                torch.frombuffer(data, dtype=dtype).clone() if data.size else torch.empty(0, dtype=dtype)
-            )
+            storages[key] = torch.frombuffer(data, dtype=dtype).clone() if data.size else torch.empty(0, dtype=dtype)
         tensors.append(torch.empty(0, dtype=dtype).set_(_storage(storages[key]), offset, shape, strides))
     return tuple(tensors)
 

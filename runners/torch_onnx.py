@@ -22,9 +22,7 @@ def prepare(kind: str) -> None:
         import torch.onnx._internal.exporter._compat  # noqa: F401
 
 
-def compile_torch(
-    module: Any, inputs: tuple[Any, ...], dynamo: bool, path: str = "model.onnx"
-) -> Callable[..., Any]:
+def compile_torch(module: Any, inputs: tuple[Any, ...], dynamo: bool, path: str = "model.onnx") -> Callable[..., Any]:
     import inspect
 
     import onnxruntime as ort

@@ -10,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnrepro.runners import nudge, torch_models
 from nnrepro.runners.interface import NotApplicable
-from nnrepro.runners.torch_models import BadModel, dtype_name, tensors_in, to_array, to_numpy
+from nnrepro.runners.torch_models import BadModel, dtype_name, tensors_in, to_array, to_numpy, unoptimised
 
 
 class _Watcher(TorchDispatchMode):
     """Notes the dtypes in use, and the ops that draw random numbers."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.dtypes: set[str] = set()
         self.random: set[str] = set()
 
@@ -54,7 +54,7 @@ def _load(model: dict[str, Any], cwd: str) -> tuple[torch.nn.Module, tuple[torch
 
 
 def _call(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
-    with torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.no_grad(), unoptimised():
         return module(*inputs)
 
 
@@ -66,7 +66,7 @@ def run(model: dict[str, Any], cwd: str) -> dict[str, Any]:
     """The outputs, the inputs afterwards, and under `given` all that a compiler needs for the same run."""
     module, examples = _load(model, cwd)
     state = torch_models.plain_state(module)
-    given = {
+    given: dict[str, Any] = {
         "names": list(state),
         "state": torch_models.pack(state.values()),
         "inputs": torch_models.pack(examples),
@@ -80,9 +80,7 @@ def run(model: dict[str, Any], cwd: str) -> dict[str, Any]:
     if not result["outputs"] and not mutated:
         raise NotApplicable("the model returns no tensor, so there is nothing to compare")
     first = [to_numpy(tensor).tobytes() for tensor in tensors_in(outputs)]
-    second = [
-        to_numpy(tensor).tobytes() for tensor in tensors_in(_call(module, torch_models.copied(examples)))
-    ]
+    second = [to_numpy(tensor).tobytes() for tensor in tensors_in(_call(module, torch_models.copied(examples)))]
     unstable = "its output changes from one call to the next" if first != second else ""
     return {
         **result,
@@ -90,9 +88,7 @@ def run(model: dict[str, Any], cwd: str) -> dict[str, Any]:
         "before": before,
         "mutated": mutated,
         "precision": nudge.coarsest(watcher.dtypes),
-        "random": f"it draws random numbers in {', '.join(sorted(watcher.random))}"
-        if watcher.random
-        else unstable,
+        "random": f"it draws random numbers in {', '.join(sorted(watcher.random))}" if watcher.random else unstable,
         "given": {**given, "adapt": not torch_models.is_plain(outputs)},
     }
 
@@ -104,9 +100,7 @@ def _nudge(tensor: torch.Tensor, precision: str, rng: np.random.Generator) -> No
             tensor.detach().copy_(torch.from_numpy(nudge.nudged(array, precision, rng).astype(np.float64)))
 
 
-def probe(
-    model: dict[str, Any], cwd: str, given: dict[str, Any], precision: str, seeds: list[int]
-) -> list[Any]:
+def probe(model: dict[str, Any], cwd: str, given: dict[str, Any], precision: str, seeds: list[int]) -> list[Any]:
     """One run for each seed with inputs and weights nudged; with seed 0, a run in float64 as well."""
     module, _ = _load(model, cwd)
     results = []
@@ -120,9 +114,7 @@ def probe(
             results.append(_arrays(_call(module, inputs), inputs))
     if 0 in seeds:
         torch_models.restore_state(module, given["names"], given["state"])
-        inputs = tuple(
-            t.double() if t.is_floating_point() else t for t in torch_models.unpack(given["inputs"])
-        )
+        inputs = tuple(t.double() if t.is_floating_point() else t for t in torch_models.unpack(given["inputs"]))
         with contextlib.suppress(Exception):  # many models do not run in float64
             results.append(_arrays(_call(module.double(), inputs), inputs))
     return results

@@ -67,9 +67,7 @@ def load(path: str) -> Any:
         header = file.readline()
         size = file.seek(0, 2)
         file.seek(0)
-        data = (
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size > 1 << 24 else bytearray(file.read())
-        )
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size > 1 << 24 else bytearray(file.read())
 
     def decode(item: Any) -> Any:
         if isinstance(item, list):

@@ -36,9 +36,7 @@ def misbehave(fault, marker):
             hoard.append(b"x" * (10 << 20))
     if fault in ("hang", "daemon"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        subprocess.Popen(
-            [sys.executable, "-c", "import time; time.sleep(600)", marker], start_new_session=True
-        )
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", marker], start_new_session=True)
         time.sleep(600 * (fault == "hang"))
 
 
@@ -53,9 +51,7 @@ def compile_onnx(path, inputs, fault, marker):
     if fault == "no-device":
         return None
     session = onnxruntime.InferenceSession(path)
-    return lambda inputs: [
-        output + (is_triggered and fault == "wrong") for output in session.run(None, inputs)
-    ]
+    return lambda inputs: [output + (is_triggered and fault == "wrong") for output in session.run(None, inputs)]
 
 
 RUNNER = Runner(

@@ -11,7 +11,8 @@ import pytest
 
 from nnrepro.loading import load_file
 from nnrepro.onnx_files import all_nodes
-from nnrepro.reducer.reduction import Plan, reduce_model
+from nnrepro.reducer.plan import Plan
+from nnrepro.reducer.reduction import reduce_model
 from nnrepro.runners.judge import Judge
 from nnrepro.runners.references import Invalid
 from nnrepro.runners.registry import installed_releases, parse_compiler
@@ -30,22 +31,9 @@ def write_onnx(folder, body, name="model.onnx", opsets='"": 18'):
 
 def write_torch(folder, forward, inputs="torch.randn(3, 4)", init="pass", name="net.py"):
     """`forward` is a whole `def`."""
-    lines = [
-        "import torch",
-        "import torch.nn.functional as F",
-        "from torch import nn",
-        "class Net(nn.Module):",
-    ]
-    lines += [
-        "    def __init__(self):",
-        "        super().__init__()",
-        textwrap.indent(textwrap.dedent(init), " " * 8),
-    ]
-    lines += [
-        textwrap.indent(textwrap.dedent(forward), " " * 4),
-        "def build():",
-        f"    return Net().eval(), {inputs}",
-    ]
+    lines = ["import torch", "import torch.nn.functional as F", "from torch import nn", "class Net(nn.Module):"]
+    lines += ["    def __init__(self):", "        super().__init__()", textwrap.indent(textwrap.dedent(init), " " * 8)]
+    lines += [textwrap.indent(textwrap.dedent(forward), " " * 4), "def build():", f"    return Net().eval(), {inputs}"]
     (folder / name).write_text("\n".join(lines) + "\n")
     return folder / name
 

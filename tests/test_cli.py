@@ -123,19 +123,14 @@ def test_the_whole_loop(tmp_path):
     ran = nnrepro("run", "-c", "onnxruntime", "--corpus", "private", cwd=tmp_path)
     assert ran.returncode == 0 and "1 passed, 1 xfailed" in ran.stdout
 
-    (tmp_path / "out/model.onnxtxt").write_text(
-        (tmp_path / "out/model.onnxtxt").read_text().replace("Mul", "Add")
-    )
+    (tmp_path / "out/model.onnxtxt").write_text((tmp_path / "out/model.onnxtxt").read_text().replace("Mul", "Add"))
     assert nnrepro("add", "out", "--name", "stale", "--corpus", "private", cwd=tmp_path).returncode == 1
     assert not (tmp_path / "private/stale").exists()
 
 
 def test_a_model_that_passes_has_nothing_to_reduce(tmp_path):
     done = nnrepro("reduce", write_onnx(tmp_path, RELU), "-c", "onnxruntime", "-o", tmp_path / "out")
-    assert (done.returncode, done.stdout) == (
-        1,
-        "The model passes on onnxruntime, so there is nothing to reduce.\n",
-    )
+    assert (done.returncode, done.stdout) == (1, "The model passes on onnxruntime, so there is nothing to reduce.\n")
 
 
 def test_a_check_command_gets_inputs_beside_the_model_and_custom_ops_survive(tmp_path):
@@ -180,9 +175,7 @@ def test_a_signal_leaves_no_compiler_process(tmp_path, number):
         "-o",
         tmp_path / "out",
     ]
-    with subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         assert wait_until(running=True)
         process.send_signal(number)
     assert process.returncode == (-9 if number == signal.SIGKILL else 130)

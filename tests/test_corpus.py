@@ -100,7 +100,7 @@ def corpus(tmp_path):
             r"failures\[0\].outcome",
         ),
         (
-            'format = 1\ntitle = "t"\n[[failures]]\ncompiler = "tvm:fuze=true"\noutcome = "error"\nevidence = "reported"',
+            'format = 1\ntitle = "t"\n[[failures]]\ncompiler = "tvm:fuze=true"',
             "'fuse'",
         ),
     ],
@@ -115,9 +115,7 @@ def test_a_new_failure_is_red_until_it_is_accepted(corpus, tmp_path):
     run = ["run", "-c", "onnxruntime", "--corpus", corpus]
     first = nnrepro(*run, "--update", "--results", "r.json", cwd=tmp_path)
     assert (
-        first.returncode == 1
-        and "NEW error" in first.stdout
-        and "rerun: nnrepro check 'my corpus/bug'" in first.stdout
+        first.returncode == 1 and "NEW error" in first.stdout and "rerun: nnrepro check 'my corpus/bug'" in first.stdout
     )
     results = json.loads((tmp_path / "r.json").read_text())["results"]
     assert [(result["entry"], result["status"]) for result in results] == [("bug", "new"), ("fine", "passed")]
@@ -131,26 +129,19 @@ def test_a_new_failure_is_red_until_it_is_accepted(corpus, tmp_path):
     (corpus / "fine/entry.toml").write_text(recorded := (corpus / "bug/entry.toml").read_text())
     (corpus / "bug/entry.toml").write_text(recorded.replace("Invalid model", "Other"))
     third = nnrepro(*run, "--update")
-    assert (
-        "1 failed, 1 xpassed" in third.stdout and "fixed: fine" in third.stdout and "CHANGED" in third.stdout
-    )
+    assert "1 failed, 1 xpassed" in third.stdout and "fixed: fine" in third.stdout and "CHANGED" in third.stdout
     assert load_entry(corpus / "fine").record.failures[0].releases.startswith("<")
 
 
 def collected(*arguments, cwd=ROOT):
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "--co", "-q", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=cwd,
+        [sys.executable, "-m", "pytest", "--co", "-q", *map(str, arguments)], capture_output=True, text=True, cwd=cwd
     )
     return [line.rpartition("::")[2] for line in done.stdout.splitlines() if "::" in line]
 
 
 def test_selection(corpus, tmp_path):
-    assert collected("--corpus", corpus, "--compiler=onnxruntime", "--tag=b", cwd=tmp_path) == [
-        "fine[onnxruntime]"
-    ]
+    assert collected("--corpus", corpus, "--compiler=onnxruntime", "--tag=b", cwd=tmp_path) == ["fine[onnxruntime]"]
     assert collected("--corpus", corpus, "--compiler=onnxruntime", "-k", "bug") == ["bug[onnxruntime]"]
     both = ["grouped_conv_add[torchscript]", "grouped_conv_add[twin-torchscript]"]
     assert collected("corpus/grouped_conv_add", "--compiler", "torchscript") == both
@@ -159,9 +150,7 @@ def test_selection(corpus, tmp_path):
 
 def test_the_plugin_leaves_other_projects_flags_alone(tmp_path):
     (tmp_path / "conftest.py").write_text("def pytest_addoption(parser):\n    parser.addoption('--seed')\n")
-    (tmp_path / "test_a.py").write_text(
-        "import sys\ndef test_light():\n    pass\nassert 'onnx' not in sys.modules\n"
-    )
+    (tmp_path / "test_a.py").write_text("import sys\ndef test_light():\n    pass\nassert 'onnx' not in sys.modules\n")
     assert collected("--seed=1", cwd=tmp_path) == ["test_light"]
 
 

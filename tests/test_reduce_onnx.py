@@ -11,7 +11,8 @@ from support import STAND_IN, Planted, needs, ops_of, reduce_planted, write_onnx
 from nnrepro.errors import InputError, NothingToReduce
 from nnrepro.loading import load_file
 from nnrepro.onnx_files import all_nodes
-from nnrepro.reducer.reduction import Plan, reduce_model
+from nnrepro.reducer.plan import Plan
+from nnrepro.reducer.reduction import reduce_model
 from nnrepro.runners.registry import parse_compiler
 from nnrepro.settings import Settings
 
@@ -44,10 +45,7 @@ def reduce_real(judge, path, compiler, folder, **plan):
 
 
 @settings(max_examples=12)
-@given(
-    st.lists(st.tuples(st.sampled_from(["Add", "Mul", "Tanh", "Abs"]), st.integers(0, 4)), max_size=30),
-    st.data(),
-)
+@given(st.lists(st.tuples(st.sampled_from(["Add", "Mul", "Tanh", "Abs"]), st.integers(0, 4)), max_size=30), st.data())
 def test_two_culprits_anywhere_in_a_graph_end_up_alone(judge, tmp_path_factory, steps, data):
     first = data.draw(st.integers(0, len(steps)))
     steps = [*steps[:first], ("Sin", 0), *steps[first:]]
@@ -64,7 +62,8 @@ def test_two_culprits_anywhere_in_a_graph_end_up_alone(judge, tmp_path_factory, 
 
 
 def test_a_real_fusion_bug_keeps_its_node_order_and_loses_the_users_text(judge, tmp_path):
-    body = """secret_net (float[2,3] secret_in, float[2,3] d) => (float[2,3] secret_out) <float one = {1}, float[3] secret_w = {3.25, 7.5, 9.75}> {
+    body = """secret_net (float[2,3] secret_in, float[2,3] d) => (float[2,3] secret_out)
+        <float one = {1}, float[3] secret_w = {3.25, 7.5, 9.75}> {
         a = Mul(secret_in, secret_w)  b = Tanh(a)  secret_same = Cast<to = 1>(b)
         inverse = Div(one, d)  c = Mul(secret_same, inverse)  secret_out = Sigmoid(c) }"""
     model = onnx.load(path := write_onnx(tmp_path, body))
@@ -84,9 +83,7 @@ def test_values_that_matter_stay_and_are_owned_up_to(judge, tmp_path):
     needs("openvino")
     path = write_onnx(tmp_path, "g (int32[40] a, int32[40] b) => (int32[40] y) { n = Abs(a) y = Div(n, b) }")
     np.savez(
-        tmp_path / "model.npz",
-        a=np.where(np.arange(40) == 17, 2000000011, 6).astype("i4"),
-        b=np.full(40, 3, "i4"),
+        tmp_path / "model.npz", a=np.where(np.arange(40) == 17, 2000000011, 6).astype("i4"), b=np.full(40, 3, "i4")
     )
     result = reduce_real(judge, path, "openvino", tmp_path / "out")
     assert (result.ops_after, result.original_weights) == (1, True)
@@ -101,7 +98,8 @@ def test_tied_sizes_stop_at_the_threshold_and_say_so(judge, tmp_path):
             if groups >= 2 and shapes.get(node.input[0], [0, 0])[1] >= 40:
                 return "it breaks"
 
-    body = "g (float[2,96,9,9] x, float[48,12,3,3] w, float[48] b) => (float[2,48,7,7] y) { c = Conv<group = 8>(x, w, b) y = Relu(c) }"
+    body = """g (float[2,96,9,9] x, float[48,12,3,3] w, float[48] b) => (float[2,48,7,7] y) {
+        c = Conv<group = 8>(x, w, b) y = Relu(c) }"""
     result = reduce_planted(judge, write_onnx(tmp_path, body), wide, tmp_path / "out")
     assert "float[1,40,1] x0" in result.code and "group: int = 2" in result.code
     assert result.conditions[0].startswith("Conv: fails with 40 input channels, passes with 39")
@@ -178,9 +176,7 @@ def two_bugs(model):
 
 
 def test_another_signature_is_kept_as_a_side_find(judge, tmp_path):
-    result = reduce_planted(
-        judge, write_onnx(tmp_path, chain(["Cos", "Sin", "Abs"])), two_bugs, tmp_path / "out"
-    )
+    result = reduce_planted(judge, write_onnx(tmp_path, chain(["Cos", "Sin", "Abs"])), two_bugs, tmp_path / "out")
     assert result.message == "first bug"
     assert json.loads((tmp_path / "out/side-finds/1/result.json").read_text())["message"] == "second bug"
 
@@ -239,15 +235,14 @@ def test_an_interrupted_reduction_is_on_disk_and_resumes_without_repeating_check
 )
 def test_hangs_blow_ups_and_crashes_of_the_stand_in_reduce(judge, tmp_path, fault, limits):
     path = write_onnx(tmp_path, chain(["Abs", "Sin", "Tanh"]))
-    result = reduce_real(
-        judge, path, f"{STAND_IN}:fault={fault}", tmp_path / "out", settings=Settings(**limits)
-    )
+    result = reduce_real(judge, path, f"{STAND_IN}:fault={fault}", tmp_path / "out", settings=Settings(**limits))
     assert ops_of(tmp_path / "out/model.onnx") == ["Sin"] and result.verified
 
 
 def test_amplified_rounding_names_the_op(judge, tmp_path):
     needs("openvino")
-    body = "g (float[64,999] x) => (float[64,64] y) <float k = {1e5}> { a = Gemm<transB = 1>(x, x) b = Mul(a, k) s = Sin(b) y = Neg(s) }"
+    body = """g (float[64,999] x) => (float[64,64] y) <float k = {1e5}> {
+        a = Gemm<transB = 1>(x, x) b = Mul(a, k) s = Sin(b) y = Neg(s) }"""
     with pytest.raises(NothingToReduce, match=r"rounding that the model amplifies.*jumps at Sin"):
         reduce_real(judge, write_onnx(tmp_path, body), "openvino", tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,8 @@ from support import forward_of, needs, reduce_planted, write_torch
 import nnrepro
 from nnrepro.fragment import TorchFragment
 from nnrepro.loading import load_file
-from nnrepro.reducer.reduction import Plan, reduce_model
+from nnrepro.reducer.plan import Plan
+from nnrepro.reducer.reduction import reduce_model
 from nnrepro.reducer.torch.capture import FORMS, capture, forms
 from nnrepro.runners import torch_models
 from nnrepro.runners.registry import parse_compiler
@@ -31,9 +32,7 @@ STEPS = [
     "{new} = {a}; {a}[[0, 2]] = 7.0",
     "{new} = F.relu({a}, inplace=True)",
 ]
-programs = st.lists(
-    st.tuples(st.sampled_from(STEPS), st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=8
-)
+programs = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=8)
 
 
 def write_program(folder, program):
@@ -63,9 +62,7 @@ def test_printing_and_reloading_keeps_results_and_mutations(tmp_path_factory, pr
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
     for tensor, written in zip(inputs, after, strict=True):
         position = [torch.equal(tensor, original) for original in model[1]].index(True)
-        assert (
-            torch.equal(written, expected_after[position]) and tensor.stride() == model[1][position].stride()
-        )
+        assert torch.equal(written, expected_after[position]) and tensor.stride() == model[1][position].stride()
 
 
 def loses_writes(path):
@@ -86,9 +83,7 @@ def loses_writes(path):
 def test_the_reducer_keeps_a_write_that_nothing_uses(judge, tmp_path_factory, before, after):
     folder = tmp_path_factory.mktemp("program")
     write = ("{new} = {a}.exp(); kept = {new}.clone(); kept[2].neg_(); v0 = v0 + kept", 0, 0)
-    result = reduce_planted(
-        judge, write_program(folder, [*before, write, *after]), loses_writes, folder / "out"
-    )
+    result = reduce_planted(judge, write_program(folder, [*before, write, *after]), loses_writes, folder / "out")
     assert result.ops_after == 1 and loses_writes(folder / "out/model.py")
 
 
@@ -131,14 +126,10 @@ def test_models_without_source_print_in_public_spelling(tmp_path, kind):
         torch.export.save(torch.export.export(module, inputs), tmp_path / "m.pt2")
         code, graph = printed(tmp_path / "m.pt2", tmp_path)
     else:
-        (torch.jit.trace(module, inputs) if kind == "traced" else torch.jit.script(module)).save(
-            tmp_path / "m.pt"
-        )
+        (torch.jit.trace(module, inputs) if kind == "traced" else torch.jit.script(module)).save(tmp_path / "m.pt")
         code, graph = printed(tmp_path / "m.pt", tmp_path, shapes={"w": (4, 1, 1, 1), "x": (1, 4, 2, 2)})
     assert "aten" not in code and "out = F.conv2d(x, w, groups=4)" in code and "out[:, 0::2] = " in code
-    assert next(node.origin for node in graph.nodes if "batch_norm" in node.op).startswith(
-        "norm (BatchNorm2d)"
-    )
+    assert next(node.origin for node in graph.nodes if "batch_norm" in node.op).startswith("norm (BatchNorm2d)")
 
 
 def test_strings_in_a_model_stay_strings(tmp_path):
@@ -163,13 +154,9 @@ def test_outputs_stay_nested_while_that_matters(judge, tmp_path, matters):
 
 def test_a_parameter_becomes_an_input(judge, tmp_path):
     path = write_torch(
-        tmp_path,
-        "def forward(self, x): return (x @ self.w).tanh()",
-        init="self.w = nn.Parameter(torch.randn(4, 5))",
+        tmp_path, "def forward(self, x): return (x @ self.w).tanh()", init="self.w = nn.Parameter(torch.randn(4, 5))"
     )
-    result = reduce_planted(
-        judge, path, lambda path: " @ " in path.read_text() and "it breaks", tmp_path / "out"
-    )
+    result = reduce_planted(judge, path, lambda path: " @ " in path.read_text() and "it breaks", tmp_path / "out")
     assert "self." not in result.code
 
 
@@ -181,9 +168,7 @@ def test_a_bug_that_every_capture_loses_is_narrowed_to_a_submodule(judge, tmp_pa
     """
 
     def fault(path):
-        return (
-            any(type(m).__name__ == "Odd" for m in torch_models.load(str(path))[0].modules()) and "it breaks"
-        )
+        return any(type(m).__name__ == "Odd" for m in torch_models.load(str(path))[0].modules()) and "it breaks"
 
     path = write_torch(tmp_path, "def forward(self, x): return self.body(x)", init=init)
     result = reduce_planted(judge, path, fault, tmp_path / "out")
@@ -193,7 +178,9 @@ def test_a_bug_that_every_capture_loses_is_narrowed_to_a_submodule(judge, tmp_pa
 
 def test_a_real_lost_write_on_tvm(judge, tmp_path):
     needs("tvm")
-    forward = "def forward(self, x):\n    p = self.fc(x).sigmoid()\n    p[..., :2] = p[..., :2] * 2\n    return p.view(-1)"
+    forward = (
+        "def forward(self, x):\n    p = self.fc(x).sigmoid()\n    p[..., :2] = p[..., :2] * 2\n    return p.view(-1)"
+    )
     path, compiler = (
         write_torch(tmp_path, forward, init="self.fc = nn.Linear(4, 6)"),
         parse_compiler("tvm:decompose=false"),

@@ -40,9 +40,7 @@ def check(judge, path, compiler, inputs=None, **settings):
 def test_each_misbehaviour_of_the_stand_in_costs_one_verdict(judge, tmp_path, fault, signature):
     marker = uuid.uuid4().hex
     compiler = f"{STAND_IN}:fault={fault},marker={marker}"
-    verdict = check(
-        judge, write_onnx(tmp_path, SIN), compiler, timeout=1 if fault == "hang" else 60, memory=500 << 20
-    )
+    verdict = check(judge, write_onnx(tmp_path, SIN), compiler, timeout=1 if fault == "hang" else 60, memory=500 << 20)
     assert str(verdict.signature) == signature
     assert len(verdict.log) < 100_000 and "\x1b" not in verdict.log
     assert not [p for p in psutil.process_iter(["cmdline"]) if marker in (p.info["cmdline"] or [])]
@@ -55,13 +53,9 @@ def test_a_model_that_no_reference_runs_is_invalid(judge, tmp_path):
 
 
 def test_one_reference_stands_in_for_the_other(judge, tmp_path):
-    conv = write_onnx(
-        tmp_path, "g (double[1,1,3] x, double[1,1,1] w) => (double[1,1,3] y) { y = Conv(x, w) }"
-    )
+    conv = write_onnx(tmp_path, "g (double[1,1,3] x, double[1,1,1] w) => (double[1,1,3] y) { y = Conv(x, w) }")
     assert check(judge, conv, "onnxruntime").signature.operators == ("Conv",)
-    gelu = write_onnx(
-        tmp_path, RELU.replace("Relu", "com.microsoft.Gelu"), opsets='"": 18, "com.microsoft": 1'
-    )
+    gelu = write_onnx(tmp_path, RELU.replace("Relu", "com.microsoft.Gelu"), opsets='"": 18, "com.microsoft": 1')
     assert check(judge, gelu, "onnxruntime").outcome == "pass"
 
 
@@ -75,9 +69,7 @@ def test_random_ops_are_refused_by_name(judge, tmp_path):
     with pytest.raises(NoVerdict, match="RandomNormalLike"):
         check(judge, write_onnx(tmp_path, RELU.replace("Relu", "RandomNormalLike")), "onnxruntime")
     with pytest.raises(NoVerdict, match="random numbers in rand"):
-        check(
-            judge, write_torch(tmp_path, "def forward(self, x): return x + torch.rand_like(x)"), "torchscript"
-        )
+        check(judge, write_torch(tmp_path, "def forward(self, x): return x + torch.rand_like(x)"), "torchscript")
 
 
 def test_a_missing_provider_is_no_pass(judge, tmp_path):
@@ -87,9 +79,7 @@ def test_a_missing_provider_is_no_pass(judge, tmp_path):
 
 
 def test_a_failure_of_the_exporter_is_not_charged_to_the_compiler(judge, tmp_path):
-    path = write_torch(
-        tmp_path, "def forward(self, x):\n    y = x + 1\n    y.diagonal().zero_()\n    return y"
-    )
+    path = write_torch(tmp_path, "def forward(self, x):\n    y = x + 1\n    y.diagonal().zero_()\n    return y")
     with pytest.raises(NoVerdict, match="-c torch-onnx"):
         check(judge, path, "onnxruntime")
 
@@ -98,10 +88,7 @@ def test_a_failure_of_the_exporter_is_not_charged_to_the_compiler(judge, tmp_pat
     ("forward", "inputs"),
     [
         ("def forward(self, x): return x + 1", "torch.randn(3)"),
-        (
-            "def forward(self, d, n): return {'a': d['p'][0] * n, 'b': None, 'c': 3}",
-            "({'p': [torch.randn(3)]}, 2)",
-        ),
+        ("def forward(self, d, n): return {'a': d['p'][0] * n, 'b': None, 'c': 3}", "({'p': [torch.randn(3)]}, 2)"),
         ("def forward(self, *, x, flip): return -x if flip else x", "{'x': torch.randn(3), 'flip': True}"),
         ("def forward(self, x): return x.add_(1), [x * 2]", "torch.randn(3).bfloat16()"),
     ],
@@ -123,11 +110,7 @@ def test_training_mode_and_state_are_refused_by_name(judge, tmp_path):
         check(judge, path, "torchscript")
     init = "self.register_buffer('n', torch.zeros(1))"
     with pytest.raises(NoVerdict, match="from one call to the next"):
-        check(
-            judge,
-            write_torch(tmp_path, "def forward(self, x): return x + self.n.add_(1)", init=init),
-            "torchscript",
-        )
+        check(judge, write_torch(tmp_path, "def forward(self, x): return x + self.n.add_(1)", init=init), "torchscript")
 
 
 def test_an_exception_in_the_users_file_is_shown_as_theirs(judge, tmp_path):

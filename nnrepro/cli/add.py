@@ -27,9 +27,7 @@ def _recheck(judge: "Judge", entry: "Entry", subject: "Subject", settings: Setti
     from nnrepro.reducer.originals import beside_its_inputs
 
     with tempfile.TemporaryDirectory(prefix="nnrepro-") as scratch:
-        fragment = (
-            entry.fragment() if isinstance(subject, Compiler) else beside_its_inputs(entry, Path(scratch))
-        )
+        fragment = entry.fragment() if isinstance(subject, Compiler) else beside_its_inputs(entry, Path(scratch))
         for _ in range(runs):
             verdict = judge.check(fragment, subject, settings)
             if verdict.outcome is not Outcome.PASS:
@@ -39,18 +37,14 @@ def _recheck(judge: "Judge", entry: "Entry", subject: "Subject", settings: Setti
     return verdict
 
 
-def _needs_its_inputs(
-    judge: "Judge", entry: "Entry", subject: "Subject", settings: Settings, verdict: Verdict
-) -> bool:
+def _needs_its_inputs(judge: "Judge", entry: "Entry", subject: "Subject", settings: Settings, verdict: Verdict) -> bool:
     from nnrepro.loading import load_file
     from nnrepro.reducer.goal import Goal
 
     goal = Goal(verdict)
     if entry.kind() != "onnx" or not isinstance(subject, Compiler) or goal.is_a_limit:
         return True
-    return not all(
-        goal.matches(judge.check(load_file(entry.model, seed=seed), subject, settings)) for seed in range(3)
-    )
+    return not all(goal.matches(judge.check(load_file(entry.model, seed=seed), subject, settings)) for seed in range(3))
 
 
 def add(
@@ -77,16 +71,12 @@ def add(
     target, entry = target_folder(corpus, name), load_entry(folder)
     if issue and not issue.startswith(("https://", "http://")):
         raise InputError(f"--issue {issue!r} is not a link; give the report's URL")
-    known = [
-        failure for failure in entry.record.failures if failure.evidence == "measured" and not failure.twin
-    ]
+    known = [failure for failure in entry.record.failures if failure.evidence == "measured" and not failure.twin]
     result = read_result(folder) if (folder / FILE).exists() else None
     command = check or (result.check if result and not compiler else None)
     if not (command or compiler or known):
         raise InputError(f"{folder} names no compiler to check it on; pass -c COMPILER")
-    subject = (
-        Command(command) if command else parse_compiler(compiler or known[0].compiler).for_kind(entry.kind())
-    )
+    subject = Command(command) if command else parse_compiler(compiler or known[0].compiler).for_kind(entry.kind())
     expected = [text for failure in known if failure.compiler == str(subject) for text in failure.signature]
     expected += [result.signature] if result and command else []
     is_flaky = any(failure.flaky for failure in known) or bool(result and result.failure_rate)
@@ -96,40 +86,29 @@ def add(
     with Judge(Workers(python)) as judge:
         verdict = _recheck(judge, entry, subject, settings, FLAKY_RUNS if is_flaky else 1)
         if not verdict.outcome.is_failure or (expected and str(verdict.signature) not in expected):
-            print(
-                f"Nothing was added: on {subject} the model now gives {one_line(verdict.signature)}, not its recorded failure."
-            )
+            print(f"Nothing was added: on {subject} the model now gives another result, {one_line(verdict.signature)}")
             return 1
         keep_inputs = is_flaky or _needs_its_inputs(judge, entry, subject, settings, verdict)
         failures, twins = list(entry.record.failures), []
         if isinstance(subject, Compiler):
             if not expected:
                 failures.append(
-                    Failure.measured(
-                        str(subject), judge.release(subject, entry.kind()), verdict, flaky=is_flaky
-                    )
+                    Failure.measured(str(subject), judge.release(subject, entry.kind()), verdict, flaky=is_flaky)
                 )
             twins = same_bugs(entry.model, str(subject), str(verdict.signature), [BUILT_IN, target.parent])
-    changes = {
-        "failures": failures,
-        "source": issue or entry.record.source,
-        "title": title or entry.record.title,
-    }
+    changes = {"failures": failures, "source": issue or entry.record.source, "title": title or entry.record.title}
     record = entry.record.model_copy(update={**changes, "tags": [*entry.record.tags, *(tags or [])]})
     write_entry(entry, record, target, keep_inputs)
     if as_json:
         print(
             json.dumps(
-                {"folder": str(target), "same_bug_as": [other.name for other in twins], **verdict.to_json()},
-                indent=2,
+                {"folder": str(target), "same_bug_as": [other.name for other in twins], **verdict.to_json()}, indent=2
             )
         )
         return 0
     print(f"Added {target}: {one_line(verdict.signature)}")
     if twins:
-        print(
-            f"The corpus already holds this bug, as {', '.join(other.name for other in twins)}: same signature, same ops."
-        )
+        print(f"The corpus already holds this bug, as {', '.join(other.name for other in twins)}.")
     if record.original_weights:
         print("It still holds some of the original model's values; look at them before you share it.")
     if not failures:
@@ -137,8 +116,5 @@ def add(
     flags = (["-c", subject.pinned] if isinstance(subject, Compiler) else []) + (
         ["--corpus", str(corpus)] if corpus else []
     )
-    print(
-        "Next: "
-        + shlex.join(["nnrepro", "run", *flags, *(["--python", python] if python else []), "-k", name])
-    )
+    print("Next: " + shlex.join(["nnrepro", "run", *flags, *(["--python", python] if python else []), "-k", name]))
     return 0

@@ -1,6 +1,7 @@
 """`nnrepro compilers`."""
 
 import json
+from typing import Any
 
 from nnrepro.cli import options
 
@@ -11,14 +12,12 @@ def compilers(python: options.Python = None, as_json: options.Json = False) -> N
 
     from nnrepro.runners.registry import installed_releases, parse_compiler
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name, release in installed_releases(python).items():
         runner = parse_compiler(name).runner
         choices = [f"{key}={'|'.join(map(str, values)).lower()}" for key, values in runner.options.items()]
         takes = ["onnx"] * bool(runner.compile_onnx) + ["pytorch"]
-        rows.append(
-            {"name": name, "release": release, "models": takes, "options": choices, "install": runner.install}
-        )
+        rows.append({"name": name, "release": release, "models": takes, "options": choices, "install": runner.install})
     if as_json:
         print(json.dumps(rows, indent=2))
         return
@@ -34,8 +33,6 @@ def compilers(python: options.Python = None, as_json: options.Json = False) -> N
     ]
     print(
         tabulate(
-            table,
-            ["compiler", "release", "models", "options (default first)", "to get it"],
-            disable_numparse=True,
+            table, ["compiler", "release", "models", "options (default first)", "to get it"], disable_numparse=True
         )
     )

@@ -21,21 +21,14 @@ Compiler = Annotated[str, Option("-c", "--compiler", metavar="COMPILER", help=CO
 OptionalCompiler = Annotated[str | None, Option("-c", "--compiler", metavar="COMPILER", help=COMPILER)]
 Check = Annotated[
     str | None,
-    Option(
-        "--check",
-        metavar="'COMMAND {}'",
-        help="In place of -c. Exit 0 passes, 125 cannot tell, any other fails.",
-    ),
+    Option("--check", metavar="'COMMAND {}'", help="In place of -c. Exit 0 passes, 125 cannot tell, any other fails."),
 ]
 Output = Annotated[Path, Option("-o", "--output", metavar="DIR", help="A new or empty folder.")]
 Python = Annotated[str | None, Option(metavar="PATH", help="The interpreter that has the compiler.")]
 Inputs = Annotated[
-    Path | None,
-    Option(metavar="FILE.npz", help="Default: MODEL's stem with .npz if that exists, or else generated."),
+    Path | None, Option(metavar="FILE.npz", help="Default: MODEL's stem with .npz if that exists, or else generated.")
 ]
-Shapes = Annotated[
-    list[str] | None, Option("--shape", metavar="NAME=1x16", help="The shape of a generated input.")
-]
+Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1x16", help="The shape of a generated input.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Generate the inputs with this seed.")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Limit for one check. Default: 300.")]
 Memory = Annotated[

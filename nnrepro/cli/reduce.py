@@ -30,8 +30,7 @@ def reduce(
     compiler: options.OptionalCompiler = None,
     check: options.Check = None,
     match: Annotated[
-        str | None,
-        Option(metavar="REGEX", help="The failure is any whose output matches, whatever its signature."),
+        str | None, Option(metavar="REGEX", help="The failure is any whose output matches, whatever its signature.")
     ] = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop searching after this long.")] = None,
     jobs: Annotated[
@@ -40,9 +39,7 @@ def reduce(
     every_bug: Annotated[
         bool, Option("--all", help="Go on to the model's other bugs, each in a folder under DIR.")
     ] = False,
-    resume: Annotated[
-        bool, Option("--resume", help="Go on with the reduction in DIR, repeating no check.")
-    ] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the reduction in DIR, repeating no check.")] = False,
     python: options.Python = None,
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,
@@ -63,29 +60,25 @@ def reduce(
     with Workers(python) as workers:
         workers.start(chosen, found.kind)  # their imports overlap with ours
         from nnrepro.loading import load_file
-        from nnrepro.reducer.reduction import Plan, reduce_model
+        from nnrepro.reducer.plan import Plan
+        from nnrepro.reducer.reduction import reduce_model
         from nnrepro.reports.progress import progress
         from nnrepro.reports.summary import summary
         from nnrepro.runners.command import Command
         from nnrepro.runners.judge import Judge
 
-        fragment = load_file(
-            found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=options.tell
-        )
+        fragment = load_file(found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=options.tell)
         try:
             with progress() as show:
                 plan = Plan(output, settings, _pattern(match), budget, jobs, every_bug, resume, progress=show)
                 reductions = reduce_model(fragment, chosen or Command(check or ""), Judge(workers), plan)
         except KeyboardInterrupt:
             print(
-                f"Interrupted. The best result so far, if any, is in {output}; add --resume to go on.",
-                file=sys.stderr,
+                f"Interrupted. The best result so far, if any, is in {output}; add --resume to go on.", file=sys.stderr
             )
             raise
     if as_json:
-        found_json = [
-            {"folder": str(result.folder), **result.model_dump(mode="json")} for result in reductions
-        ]
+        found_json = [{"folder": str(result.folder), **result.model_dump(mode="json")} for result in reductions]
         print(json.dumps(found_json if every_bug else found_json[0], indent=2))
     else:
         is_unusual = chosen is not None and chosen.pinned != str(chosen)

@@ -15,13 +15,10 @@ def run(
     context: Context,
     compilers: Annotated[
         list[str] | None,
-        Option(
-            "-c", "--compiler", metavar="COMPILER", help="Repeat it for more. Default: every installed one."
-        ),
+        Option("-c", "--compiler", metavar="COMPILER", help="Repeat it for more. Default: every installed one."),
     ] = None,
     corpora: Annotated[
-        list[Path] | None,
-        Option("--corpus", metavar="DIR", help="Run this corpus, in place of the built-in one."),
+        list[Path] | None, Option("--corpus", metavar="DIR", help="Run this corpus, in place of the built-in one.")
     ] = None,
     tags: Annotated[
         list[str] | None, Option("--tag", help="Only entries with this tag; repeat it for any of several.")
@@ -47,16 +44,9 @@ def run(
     known = {tag for entry in entries for tag in entry.record.tags}
     for tag in set(tags or []) - known:
         raise unknown("tag", tag, known)
-    arguments = [f"--compiler={compiler}" for compiler in compilers or []] + [
-        f"--tag={tag}" for tag in tags or []
-    ]
+    arguments = [f"--compiler={compiler}" for compiler in compilers or []] + [f"--tag={tag}" for tag in tags or []]
     arguments += [f"--corpus={folder}" for folder in folders] + ([f"--python={python}"] if python else [])
     # The folder that the user stands in, with its conftest.py and settings, has no say in this run.
-    isolated = [
-        "-c",
-        os.devnull,
-        "--noconftest",
-        f"--rootdir={os.path.commonpath([f.parent for f in folders])}",
-    ]
+    isolated = ["-c", os.devnull, "--noconftest", f"--rootdir={os.path.commonpath([f.parent for f in folders])}"]
     isolated += ["-p", "no:timeout", "-p", "no:cacheprovider", "-p", PLUGIN]
     return int(pytest.main([*isolated, *arguments, *context.args]))

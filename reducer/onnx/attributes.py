@@ -11,16 +11,7 @@ from nnrepro.reducer.onnx.bodies import copied
 from nnrepro.reducer.onnx.convert import Call, schema_of, with_call
 from nnrepro.reducer.onnx.write import Style
 
-_SIZES = {
-    "blocksize",
-    "dilations",
-    "group",
-    "hidden_size",
-    "k",
-    "kernel_shape",
-    "num_groups",
-    "output_padding",
-}
+_SIZES = {"blocksize", "dilations", "group", "hidden_size", "k", "kernel_shape", "num_groups", "output_padding"}
 _SIZES |= {"output_shape", "pads", "size", "split", "strides", "starts", "ends"}
 _PER_SPATIAL_AXIS = ("dilations", "kernel_shape", "output_padding", "pads", "strides")
 REPEATS_KERNEL = ("Conv", "ConvInteger", "ConvTranspose")
@@ -45,9 +36,7 @@ def with_numbers(style: Style, node: Node, sizes: Mapping[Hashable, int]) -> Nod
     for attribute in proto.attribute:
         if (attribute.name, None) in sizes:
             attribute.i = sizes[attribute.name, None]
-        attribute.ints[:] = [
-            sizes.get((attribute.name, index), size) for index, size in enumerate(attribute.ints)
-        ]
+        attribute.ints[:] = [sizes.get((attribute.name, index), size) for index, size in enumerate(attribute.ints)]
     return with_proto(style, node, proto)
 
 
@@ -71,9 +60,7 @@ def simpler_calls(style: Style, node: Node) -> Iterator[tuple[str, Node]]:
             while inputs and not inputs[-1]:
                 inputs.pop()
             label = f"input {formal.name}"
-        elif (
-            formal.option == option.Variadic and formal.is_homogeneous and len(own) > max(2, schema.min_input)
-        ):
+        elif formal.option == option.Variadic and formal.is_homogeneous and len(own) > max(2, schema.min_input):
             inputs, label = [*own[:position], *own[position + 1 :]], f"input {position}"
         else:
             continue
@@ -97,9 +84,7 @@ def without_axis(style: Style, graph: Graph, rank: int, axis: int) -> Graph:
             if attribute.name == "axis":
                 attribute.i = moved(attribute.i)
             elif attribute.name in ("axes", "perm"):
-                attribute.ints[:] = [
-                    moved(other) for other in attribute.ints if other not in (axis, axis - rank)
-                ]
+                attribute.ints[:] = [moved(other) for other in attribute.ints if other not in (axis, axis - rank)]
             elif attribute.name in _PER_SPATIAL_AXIS and node.op != "Pad":
                 attribute.ints[:] = kept(list(attribute.ints), rank - 2, max(axis - 2, 0))
         nodes.append(with_proto(style, node, proto))
@@ -109,11 +94,7 @@ def without_axis(style: Style, graph: Graph, rank: int, axis: int) -> Graph:
             if source and source.structural and source.array.ndim == 1:
                 values = source.array.tolist()
                 if formal.name == "axes":
-                    values = [
-                        moved(other)
-                        for other in values
-                        if len(values) == 1 or other not in (axis, axis - rank)
-                    ]
+                    values = [moved(other) for other in values if len(values) == 1 or other not in (axis, axis - rank)]
                 else:
                     values = kept(values, rank, axis)
                 sources[name] = replace(source, array=np.array(values, source.array.dtype))

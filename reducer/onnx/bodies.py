@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
 from nnrepro.compare import Array
@@ -14,19 +15,12 @@ from nnrepro.onnx_files import nested_nodes, subgraphs
 from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.edits import cut_out, observed, rewired, trace_of
 from nnrepro.reducer.graph import Fill, Graph, Node, Source
-from nnrepro.reducer.onnx.convert import (
-    Call,
-    captured_by,
-    inner_data,
-    marked_structural,
-    split_constants,
-    with_call,
-)
+from nnrepro.reducer.onnx.convert import Call, captured_by, inner_data, marked_structural, split_constants, with_call
 from nnrepro.reducer.onnx.write import Style, rename
 from nnrepro.runners.references import Invalid
 
 Body = onnx.GraphProto | onnx.FunctionProto
-Proto = TypeVar("Proto", onnx.NodeProto, onnx.GraphProto, onnx.FunctionProto)
+Proto = TypeVar("Proto", bound=Message)
 
 
 def copied(proto: Proto) -> Proto:
@@ -43,7 +37,7 @@ def _ports(ports: Sequence[str] | Sequence[onnx.ValueInfoProto]) -> list[str]:
     return [port if isinstance(port, str) else port.name for port in ports]
 
 
-def _arguments(node: Node, body: Body, value: Callable[[str], Array]) -> list[str | Source]:
+def _arguments(node: Node, body: Body, value: Callable[[str], Array]) -> Sequence[str | Source]:
     """What the body gets on its first run."""
     given = node.inputs[: node.call.arity]
     if node.call.function or node.op not in ("Loop", "Scan"):
@@ -60,9 +54,7 @@ def _arguments(node: Node, body: Body, value: Callable[[str], Array]) -> list[st
 
 def _bind_attributes(protos: Sequence[onnx.NodeProto], call: Call) -> None:
     assert call.function
-    given = {
-        attribute.name: attribute for attribute in (*call.function.attribute_proto, *call.proto.attribute)
-    }
+    given = {attribute.name: attribute for attribute in (*call.function.attribute_proto, *call.proto.attribute)}
     for proto in nested_nodes(protos):
         for attribute in list(proto.attribute):
             if attribute.ref_attr_name in given:
@@ -73,9 +65,7 @@ def _bind_attributes(protos: Sequence[onnx.NodeProto], call: Call) -> None:
                 proto.attribute.remove(attribute)
 
 
-def _lifted(
-    dialect: Dialect, style: Style, graph: Graph, node: Node, body: Body
-) -> tuple[Graph, dict[str, str]]:
+def _lifted(dialect: Dialect, style: Style, graph: Graph, node: Node, body: Body) -> tuple[Graph, dict[str, str]]:
     """The graph with a copy of the body just before the node, and the copy's name for each of the body's values."""
     call: Call = node.call
     values = trace_of(dialect, graph).values
@@ -108,7 +98,7 @@ def _lifted(
 
 def _without(body: Body, dropped: Sequence[int], values: Mapping[str, Array] | None) -> Body:
     """Bypass these nodes; or, with `values`, put constants in their place. Then drop what is dead."""
-    edited = copied(body)  # type: ignore[type-var]
+    edited = copied(body)
     returned = _ports(edited.output)
     nodes: list[onnx.NodeProto] = []
     names: dict[str, str] = {}
@@ -159,8 +149,8 @@ def _smaller(body: Body, values: Mapping[str, Array]) -> Iterator[Body]:
     for position in positions:
         for index, nested in enumerate(subgraphs(body.node[position])):
             for smaller in _smaller(nested, {}):
-                edited = copied(body)  # type: ignore[type-var]
-                list(subgraphs(edited.node[position]))[index].CopyFrom(smaller)  # type: ignore[arg-type]
+                edited = copied(body)
+                list(subgraphs(edited.node[position]))[index].ParseFromString(smaller.SerializeToString())
                 yield edited
 
 

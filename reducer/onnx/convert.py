@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from nnrepro.compare import Array
 from nnrepro.fragment import OnnxFragment
-from nnrepro.onnx_files import all_tensors, declared_shape, fed_inputs, nested_nodes, subgraphs
+from nnrepro.onnx_files import all_tensors, declared_shape, fed_inputs, given_names, nested_nodes, subgraphs
 from nnrepro.reducer.graph import Graph, Node, Source, magnitude
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
@@ -49,9 +49,7 @@ def captured_by(node: onnx.NodeProto) -> list[str]:
     found: list[str] = []
     for graph in subgraphs(node):
         returned = onnx.NodeProto(input=[value.name for value in graph.output])
-        found += free_names(
-            [*graph.node, returned], (value.name for value in (*graph.input, *graph.initializer))
-        )
+        found += free_names([*graph.node, returned], given_names(graph))
     return list(dict.fromkeys(found))
 
 
@@ -61,8 +59,7 @@ def function_of(proto: onnx.NodeProto, functions: Functions) -> onnx.FunctionPro
 
 def _ops(nodes: Iterable[onnx.NodeProto], functions: Functions) -> int:
     return sum(
-        (node.op_type != "Constant")
-        + (_ops(body.node, functions) if (body := function_of(node, functions)) else 0)
+        (node.op_type != "Constant") + (_ops(body.node, functions) if (body := function_of(node, functions)) else 0)
         for node in nested_nodes(nodes)
     )
 
@@ -101,12 +98,7 @@ def to_node(key: int, proto: onnx.NodeProto, functions: Functions) -> Node:
     call = Call(proto, len(proto.input), tuple(captured_by(proto)), function_of(proto, functions))
     inputs = (*proto.input, *call.captured)
     node = Node(
-        key,
-        proto.op_type,
-        inputs,
-        tuple(proto.output),
-        call,
-        origin=proto.name or next(iter(proto.output), ""),
+        key, proto.op_type, inputs, tuple(proto.output), call, origin=proto.name or next(iter(proto.output), "")
     )
     return with_call(node, call, functions)
 
@@ -175,15 +167,13 @@ def marked_structural(graph: Graph, opsets: Mapping[str, int], unshare: bool) ->
                 as_data.add(name)
         nodes.append(replace(node, inputs=tuple(inputs)) if tuple(inputs) != node.inputs else node)
     read = as_data.union(*(node.inputs for node in nodes))
-    sources = {
-        n: graph.sources[n] if n in as_data else s for n, s in sources.items() if n in read or s.is_input
-    }
+    sources = {n: graph.sources[n] if n in as_data else s for n, s in sources.items() if n in read or s.is_input}
     return replace(graph, nodes=tuple(nodes), sources=sources)
 
 
 def _in_order(model: onnx.ModelProto) -> Iterable[onnx.NodeProto]:
     """ONNX demands sorted nodes, but ONNX Runtime does not, so some models are not."""
-    if not free_names(model.graph.node, (v.name for v in (*model.graph.input, *model.graph.initializer))):
+    if not free_names(model.graph.node, given_names(model.graph)):
         return model.graph.node
     import onnx_ir
 
@@ -198,21 +188,14 @@ def to_graph(fragment: OnnxFragment, functions: Functions) -> Graph:
     for value in fed_inputs(model):
         shape = declared_shape(value) or ("",) * fragment.inputs[value.name].ndim
         symbols = tuple(
-            (size or f"{value.name}.{axis}") if isinstance(size, str) else ""
-            for axis, size in enumerate(shape)
+            (size or f"{value.name}.{axis}") if isinstance(size, str) else "" for axis, size in enumerate(shape)
         )
-        sources[value.name] = Source(
-            fragment.inputs[value.name], True, dynamic=symbols if any(symbols) else ()
-        )
+        sources[value.name] = Source(fragment.inputs[value.name], True, dynamic=symbols if any(symbols) else ())
     sources |= {tensor.name: Source(to_array(tensor, folder), False) for tensor in model.graph.initializer}
     for sparse in model.graph.sparse_initializer:
         values, indices = to_array(sparse.values, folder), to_array(sparse.indices, folder)
         dense = np.zeros(tuple(sparse.dims), values.dtype)
-        np.put(
-            dense,
-            indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape),
-            values,
-        )
+        np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
         sources[sparse.values.name] = Source(dense, False)
     for tensor in itertools.islice(all_tensors(model), len(model.graph.initializer), None):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:  # inside a node, where it has to travel with it

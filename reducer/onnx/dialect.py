@@ -21,15 +21,7 @@ from nnrepro.reducer.dialect import Convolution, Knob, Spec
 from nnrepro.reducer.graph import Fill, Graph, Node, Source, Trace
 from nnrepro.reducer.onnx import attributes, bodies, convert
 from nnrepro.reducer.onnx.inference import output_specs
-from nnrepro.reducer.onnx.write import (
-    Place,
-    Style,
-    appending_to,
-    names_of,
-    ordered_sources,
-    typed_model,
-    untyped_model,
-)
+from nnrepro.reducer.onnx.write import Place, Style, appending_to, names_of, ordered_sources, typed_model, untyped_model
 from nnrepro.reducer.store import Store, raw_bytes
 from nnrepro.runners.references import References
 
@@ -39,15 +31,11 @@ PROTOBUF_BYTES = 1 << 30
 _KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "ai.onnx.preview.training"}
 
 
-def forms(
-    fragment: OnnxFragment, references: References, store: Store
-) -> Iterator[tuple["OnnxDialect", Graph]]:
+def forms(fragment: OnnxFragment, references: References, store: Store) -> Iterator[tuple["OnnxDialect", Graph]]:
     """The model without the user's names; then with them, in case the bug needs them."""
     model = fragment.model
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import} or {"": 1}
-    functions = {
-        (function.domain, function.name, function.overload): function for function in model.functions
-    }
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     stated = {value.name: declared_shape(value) for value in (*model.graph.value_info, *model.graph.output)}
     declared = {name: shape for name, shape in stated.items() if shape is not None}
     constants = frozenset(node.output[0] for node in model.graph.node if node.op_type == "Constant")
@@ -65,9 +53,7 @@ class OnnxDialect:
         self, style: Style, whole: Graph, model: onnx.ModelProto, references: References, store: Store
     ) -> None:
         self._style, self._whole, self._references, self._store = style, whole, references, store
-        self._stated = {
-            v.name: v.type.tensor_type.elem_type for v in (*model.graph.value_info, *model.graph.output)
-        }
+        self._stated = {v.name: v.type.tensor_type.elem_type for v in (*model.graph.value_info, *model.graph.output)}
         self._numbers = itertools.count()
         self.name = "the model with its own names" if style.verbatim else "the model"
 
@@ -98,9 +84,7 @@ class OnnxDialect:
 
     def trace(self, graph: Graph) -> Trace:
         runnable = self._runnable(graph)
-        made_up = {
-            name: source.array for name, source in runnable.sources.items() if name not in graph.sources
-        }
+        made_up = {name: source.array for name, source in runnable.sources.items() if name not in graph.sources}
         if not runnable.nodes:
             return Trace(made_up)
         path = self._store.folder / f"trace{next(self._numbers)}.onnx"
@@ -112,9 +96,7 @@ class OnnxDialect:
             path.unlink()
         self._references.required = engine
         names = names_of(runnable, self._style)
-        return Trace(
-            made_up | {name: values[names[name]] for name in runnable.producer if names[name] in values}
-        )
+        return Trace(made_up | {name: values[names[name]] for name in runnable.producer if names[name] in values})
 
     @cached_property
     def _symbols(self) -> Mapping[str, tuple[int | str, ...]]:
@@ -161,9 +143,7 @@ class OnnxDialect:
         return typed_model(graph, self._style, place, values, lambda: self._is_strict)
 
     def write(self, graph: Graph, stem: Path, store: Store) -> Fragment:
-        fragment = OnnxFragment(
-            stem.with_suffix(".onnx"), self._model(graph, self._stored), dict(self.inputs(graph))
-        )
+        fragment = OnnxFragment(stem.with_suffix(".onnx"), self._model(graph, self._stored), dict(self.inputs(graph)))
         fragment.path.write_bytes(fragment.model.SerializeToString())
         return fragment
 
@@ -189,9 +169,7 @@ class OnnxDialect:
             kernel = {("kernel_shape", axis): size for axis, size in enumerate(weight.shape[2:])}
             node = attributes.with_numbers(self._style, node, dict[Hashable, int](kernel.items()))
         proto = bodies.copied(node.call.proto)
-        proto.input[:] = [
-            str(position) if name else "" for position, name in enumerate(node.inputs[: node.call.arity])
-        ]
+        proto.input[:] = [str(position) if name else "" for position, name in enumerate(node.inputs[: node.call.arity])]
         proto.output[:] = [f"output{position}" if name else "" for position, name in enumerate(node.outputs)]
         return node, output_specs(proto, inputs, self._style.opsets)
 
@@ -217,9 +195,7 @@ class OnnxDialect:
 
     def convolution(self, node: Node) -> Convolution | None:
         groups = Knob("attribute", node.key, ("group", None))
-        return (
-            Convolution(groups if groups.place in self.numbers(node) else None) if node.op == "Conv" else None
-        )
+        return Convolution(groups if groups.place in self.numbers(node) else None) if node.op == "Conv" else None
 
     def reshape_target(self, graph: Graph, node: Node) -> Sequence[Knob]:
         target = graph.sources.get(node.inputs[1]) if node.op == "Reshape" and len(node.inputs) > 1 else None
@@ -244,9 +220,7 @@ class OnnxDialect:
 
 def _comparable(model: onnx.ModelProto) -> tuple[str, list[bytes]]:
     """Text keeps numbers in other fields than `raw_data`, so tensors are compared by value."""
-    return onnx.printer.to_text(model), [
-        bytes(raw_bytes(onnx.numpy_helper.to_array(t))) for t in all_tensors(model)
-    ]
+    return onnx.printer.to_text(model), [bytes(raw_bytes(onnx.numpy_helper.to_array(t))) for t in all_tensors(model)]
 
 
 def as_text(model: onnx.ModelProto) -> str | None:

@@ -26,9 +26,7 @@ _POSITIVE = (
 
 
 def _broadcasts_to(small: Shape, large: Shape) -> bool:
-    return len(small) <= len(large) and all(
-        a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False)
-    )
+    return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False))
 
 
 def _runs(op: str, shapes: Sequence[Shape], given: Mapping[str, int], outputs: Sequence[Shape]) -> bool:
@@ -38,12 +36,7 @@ def _runs(op: str, shapes: Sequence[Shape], given: Mapping[str, int], outputs: S
         case "Conv" | "ConvTranspose":
             w, groups = rest[0], given.get("group", 1)
             taken, made = (w[1] * groups, w[0]) if op == "Conv" else (w[0], w[1] * groups)
-            return (
-                len(x) == len(w)
-                and x[1] == taken
-                and w[0] % groups == 0
-                and all(b == (made,) for b in rest[1:])
-            )
+            return len(x) == len(w) and x[1] == taken and w[0] % groups == 0 and all(b == (made,) for b in rest[1:])
         case "BatchNormalization" | "InstanceNormalization":
             return all(shape == x[1:2] for shape in rest)
         case "LayerNormalization" | "RMSNormalization":
@@ -66,16 +59,11 @@ def _runs(op: str, shapes: Sequence[Shape], given: Mapping[str, int], outputs: S
             return rest[0] == x[:1] + x[2:] and all(shape == x[1:2] for shape in rest[1:])
         case "LSTM" | "GRU" | "RNN":
             gates = {"LSTM": 4, "GRU": 3, "RNN": 1}[op] * given.get("hidden_size", rest[1][2])
-            return rest[0][1:] == (gates, x[2]) and rest[1][1:] == (
-                gates,
-                given.get("hidden_size", rest[1][2]),
-            )
+            return rest[0][1:] == (gates, x[2]) and rest[1][1:] == (gates, given.get("hidden_size", rest[1][2]))
     return True
 
 
-def output_specs(
-    proto: onnx.NodeProto, inputs: Sequence[Spec | None], opsets: Mapping[str, int]
-) -> list[Spec | None]:
+def output_specs(proto: onnx.NodeProto, inputs: Sequence[Spec | None], opsets: Mapping[str, int]) -> list[Spec | None]:
     """`proto` names its inputs by position ("0", "1", ...), with "" for an omitted one."""
     for attribute in proto.attribute:
         is_int = attribute.type == onnx.AttributeProto.INT
@@ -89,8 +77,7 @@ def output_specs(
     if proto.op_type == "Slice" and "4" in known and 0 in (known["4"].items or ()):
         raise Misfit
     types = {
-        n: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(s.dtype), s.shape)
-        for n, s in known.items()
+        n: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(s.dtype), s.shape) for n, s in known.items()
     }
     data = {
         name: numpy_helper.from_array(np.array(spec.items, spec.dtype).reshape(spec.shape))
@@ -100,13 +87,7 @@ def output_specs(
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
-    except (
-        onnx.shape_inference.InferenceError,
-        onnx.checker.ValidationError,
-        RuntimeError,
-        ValueError,
-        IndexError,
-    ):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError):
         raise Misfit from None
     specs: list[Spec | None] = []
     for name in proto.output:
@@ -117,9 +98,7 @@ def output_specs(
         sizes = tuple(size for size in shape or () if isinstance(size, int))
         is_static = shape == sizes and kind.tensor_type.elem_type
         specs.append(
-            Spec(sizes, np.dtype(helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)))
-            if is_static
-            else None
+            Spec(sizes, np.dtype(helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type))) if is_static else None
         )
     shapes, made = [spec.shape for spec in known.values()], [spec.shape for spec in specs if spec]
     if made and shapes:

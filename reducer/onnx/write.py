@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from nnrepro.compare import Array
-from nnrepro.onnx_files import declared_shape, nested_nodes, subgraphs
+from nnrepro.onnx_files import declared_shape, given_names, nested_nodes, subgraphs
 from nnrepro.reducer.graph import Graph, Source
 from nnrepro.reducer.onnx.convert import Call, Functions, function_of
 from nnrepro.reducer.store import INLINE_BYTES, raw_bytes
@@ -73,13 +73,12 @@ def rename(
     for node in nodes:
         node.input[:] = [scope.get(name, name) for name in node.input]
         for graph in subgraphs(node):
-            own = {
-                value.name: next(fresh) if fresh else value.name
-                for value in (*graph.input, *graph.initializer)
-            }
+            own = {name: next(fresh) if fresh else name for name in given_names(graph)}
             inner = rename(graph.node, scope | own, fresh)
-            for value in (*graph.input, *graph.initializer, *graph.output, *graph.value_info):
+            for value in (*graph.input, *graph.output, *graph.value_info):
                 value.name = inner.get(value.name, value.name)
+            for tensor in graph.initializer:
+                tensor.name = inner[tensor.name]
         node.output[:] = [define(name) for name in node.output]
     return scope
 
@@ -87,12 +86,12 @@ def rename(
 def _strip(nodes: Iterable[onnx.NodeProto]) -> None:
     for node in nested_nodes(nodes):
         for name in ("name", "doc_string", "metadata_props", "device_configurations"):
-            node.ClearField(name)  # type: ignore[arg-type]
+            node.ClearField(name)
         for attribute in node.attribute:
             attribute.ClearField("doc_string")
             if attribute.HasField("t"):
                 for name in ("name", "doc_string", "metadata_props"):
-                    attribute.t.ClearField(name)  # type: ignore[arg-type]
+                    attribute.t.ClearField(name)
         for graph in subgraphs(node):
             graph.name = "body"
             graph.ClearField("value_info")
@@ -120,12 +119,10 @@ def _add_functions(model: onnx.ModelProto, calls: list[tuple[onnx.NodeProto, Cal
             else:
                 copy.domain, copy.name = "local", f"Function{len(written)}"
                 for name in ("doc_string", "overload", "metadata_props", "value_info"):
-                    copy.ClearField(name)  # type: ignore[arg-type]
+                    copy.ClearField(name)
                 fresh = (f"v{number}" for number in itertools.count())
                 names = rename(copy.node, {name: next(fresh) for name in copy.input}, fresh)
-                copy.input[:], copy.output[:] = (
-                    [names[n] for n in side] for side in (copy.input, copy.output)
-                )
+                copy.input[:], copy.output[:] = ([names[n] for n in side] for side in (copy.input, copy.output))
                 _strip(copy.node)
             for inner in nested_nodes(copy.node):
                 link(inner, function_of(inner, style.functions))
@@ -169,16 +166,12 @@ def untyped_model(graph: Graph, style: Style, place: Place | None) -> onnx.Model
         if source.is_input:
             dynamic = source.dynamic or ("",) * source.array.ndim
             shape: list[int | str] = [
-                (symbol if style.verbatim else symbols.setdefault(symbol, f"n{len(symbols)}"))
-                if symbol
-                else size
+                (symbol if style.verbatim else symbols.setdefault(symbol, f"n{len(symbols)}")) if symbol else size
                 for symbol, size in zip(dynamic, source.array.shape, strict=True)
             ]
             model.graph.input.append(helper.make_tensor_value_info(name, element_type(source.array), shape))
         elif style.verbatim and name in style.constant_nodes:
-            model.graph.node.append(
-                helper.make_node("Constant", [], [name], value=_tensor(name, source.array, None))
-            )
+            model.graph.node.append(helper.make_node("Constant", [], [name], value=_tensor(name, source.array, None)))
         else:
             model.graph.initializer.append(_tensor(name, source.array, place))
     fresh = None if style.verbatim else (f"v{number}" for number in itertools.count())
@@ -242,9 +235,7 @@ def typed_model(
             h and isinstance(s, str) and s not in symbols for h, s in zip(hinted, shape, strict=False)
         ):
             return None
-        if (shape is None and not declared and name not in graph.outputs) or (
-            array := values().get(name)
-        ) is None:
+        if (shape is None and not declared and name not in graph.outputs) or (array := values().get(name)) is None:
             return None
         shape = shape if shape is not None and len(shape) == array.ndim else ("",) * array.ndim
         hinted = hinted if len(hinted) == array.ndim else [False] * array.ndim

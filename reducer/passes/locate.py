@@ -26,9 +26,7 @@ def _plain(op: str) -> str:
 def _named(problem: Problem) -> list[Node]:
     graph, verdict = problem.graph, problem.goal.verdict
     words = {word.strip(".:") for word in _NAME.findall(verdict.message)} - {""}
-    distinctive = {
-        word for word in words if not word.isalpha() or re.search(rf"['\"(]{word}['\")]", verdict.message)
-    }
+    distinctive = {word for word in words if not word.isalpha() or re.search(rf"['\"(]{word}['\")]", verdict.message)}
     distinctive -= {word for word in words if word.isdecimal() and f"'{word}'" not in verdict.message}
     by_name = [node for node in graph.nodes if distinctive.intersection((node.origin, *node.outputs))]
     if by_name and not problem.goal.operator:
@@ -56,10 +54,7 @@ def samples(dialect: Dialect, graph: Graph) -> Iterator[Graph | None]:
     patterns = {node.key: hash((node.op, node.ops)) for node in graph.nodes}
     for depth in (0, 1, 2, 4):
         for _ in range(depth - depth // 2):
-            patterns = {
-                key: hash((patterns[key], *(patterns[p.key] for p in ps)))
-                for key, ps in graph.parents.items()
-            }
+            patterns = {key: hash((patterns[key], *(patterns[p.key] for p in ps))) for key, ps in graph.parents.items()}
         counts = Counter(patterns.values())
         first = {patterns[key]: key for key in reversed(graph.keys)}
         rare = [key for key in graph.keys if counts[patterns[key]] <= 2] if depth == 0 else []
@@ -76,9 +71,7 @@ def drop_repeated_blocks(problem: Problem) -> None:
 def keep_a_half(problem: Problem) -> None:
     def halves(graph: Graph) -> Iterator[Graph | None]:
         half = (len(graph.keys) + 1) // 2
-        found = [
-            cut_to(problem.dialect, graph, graph.keys[start:][:half]) for start in (0, len(graph.keys) - half)
-        ]
+        found = [cut_to(problem.dialect, graph, graph.keys[start:][:half]) for start in (0, len(graph.keys) - half)]
         yield from sorted(filter(None, found), key=lambda candidate: candidate.sort_key[1])
         yield cut_to(problem.dialect, graph, graph.keys[half // 2 :][:half])
 

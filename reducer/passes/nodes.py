@@ -46,18 +46,14 @@ def drop_outputs(problem: Problem) -> None:
     while problem.offer(halves):
         pass
     if len(problem.graph.outputs) > 2:
-        problem.sweep(
-            problem.graph.outputs, lambda graph, name: [only(graph, [o for o in graph.outputs if o != name])]
-        )
+        problem.sweep(problem.graph.outputs, lambda graph, name: [only(graph, [o for o in graph.outputs if o != name])])
 
 
 def fold_constants(problem: Problem) -> None:
     def folded(graph: Graph) -> Iterator[Graph | None]:
         sizes = [node.key for node in graph.nodes if node.op in ("Shape", "Size")]
         for blind in (sizes, []) if sizes else ([],):
-            varying = depends_on_inputs(
-                replace(graph, nodes=tuple(n for n in graph.nodes if n.key not in blind))
-            )
+            varying = depends_on_inputs(replace(graph, nodes=tuple(n for n in graph.nodes if n.key not in blind)))
             keys = [n.key for n in graph.nodes if varying.intersection((*n.outputs, *graph.written_by(n)))]
             yield _without_upstream(graph, cut_to(problem.dialect, graph, keys, as_inputs=False))
 
@@ -100,11 +96,7 @@ def remove_single_nodes(problem: Problem) -> None:
     may_cut = problem.is_new_to("single nodes")
 
     def remove(graph: Graph, key: int) -> Iterator[Graph | None]:
-        return (
-            removals(problem.dialect, graph, key)
-            if may_cut
-            else bypassed(problem.dialect, graph, [key], ways=2)
-        )
+        return removals(problem.dialect, graph, key) if may_cut else bypassed(problem.dialect, graph, [key], ways=2)
 
     def remove_pair(graph: Graph, pair: tuple[int, int]) -> Iterator[Graph]:
         if not any(next(bypassed(problem.dialect, graph, [key]), None) for key in pair):

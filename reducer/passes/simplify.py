@@ -21,9 +21,7 @@ def change_sources(problem: Problem, change: Callable[[Source], Source | None]) 
     """Change every source that `change` applies to; failing that, each on its own."""
 
     def changed(graph: Graph, names: Sequence[str]) -> list[Graph]:
-        sources = {
-            name: new for name in names if name in graph.sources and (new := change(graph.sources[name]))
-        }
+        sources = {name: new for name in names if name in graph.sources and (new := change(graph.sources[name]))}
         return [graph.with_sources(sources)] if sources else []
 
     names = list(problem.graph.sources)
@@ -41,9 +39,7 @@ def make_static(problem: Problem) -> None:
         }
         return [graph.with_sources(changed)]
 
-    symbols = {
-        symbol: None for source in problem.graph.sources.values() for symbol in source.dynamic if symbol
-    }
+    symbols = {symbol: None for source in problem.graph.sources.values() for symbol in source.dynamic if symbol}
     problem.sweep(symbols, without_symbol)
 
 
@@ -70,13 +66,8 @@ def reset_attributes(problem: Problem) -> None:
                     yield with_call(problem.dialect, graph, simpler_node)
 
     if len(problem.graph.nodes) <= MOST_NODES:
-        calls = {
-            node.key: [name for name, _ in problem.dialect.simpler_calls(node)]
-            for node in problem.graph.nodes
-        }
-        problem.sweep(
-            [(key, name) for key, names in calls.items() if names for name in (None, *names)], reset
-        )
+        calls = {node.key: [name for name, _ in problem.dialect.simpler_calls(node)] for node in problem.graph.nodes}
+        problem.sweep([(key, name) for key, names in calls.items() if names for name in (None, *names)], reset)
 
 
 def with_plain_ops(dialect: Dialect, graph: Graph, key: int) -> Iterator[tuple[Node, Graph | None]]:
@@ -122,9 +113,7 @@ def use_plain_tensors(problem: Problem) -> None:
 def turn_constants_into_inputs(problem: Problem) -> None:
     def as_input(source: Source) -> Source | None:
         is_weight = (
-            not source.is_input
-            and not source.structural
-            and source.array.size > problem.dialect.inline_elements
+            not source.is_input and not source.structural and source.array.size > problem.dialect.inline_elements
         )
         return replace(source, is_input=True) if is_weight else None
 

@@ -89,9 +89,7 @@ def _without_axis(source: Source, axis: int) -> Source:
 
 def drop_axes(problem: Problem) -> None:
     def candidates(graph: Graph) -> Iterator[Graph | None]:
-        shapes = {
-            name: s.array.shape for name, s in graph.sources.items() if not s.structural and s.array.ndim > 1
-        }
+        shapes = {name: s.array.shape for name, s in graph.sources.items() if not s.structural and s.array.ndim > 1}
         for rank in sorted(set(map(len, shapes.values())), reverse=True):
             names = [name for name, shape in shapes.items() if len(shape) == rank]
             tried = set()

@@ -31,18 +31,10 @@ def fills(array: Array, seed: int, wrong_values: bool) -> list[Fill]:
         return [Fill(1), Fill(0), Fill(0, 2, seed)][: 1 if array.dtype.kind == "O" else 3]
     if not is_float(array):
         signed = [Fill(-1)] if array.min() < 0 else []
-        return [
-            Fill(int(array.min() > 0)),
-            Fill(int(array.min() <= 0)),
-            Fill(0, 2, seed),
-            *signed,
-            Fill(1, 8, seed),
-        ]
+        return [Fill(int(array.min() > 0)), Fill(int(array.min() <= 0)), Fill(0, 2, seed), *signed, Fill(1, 8, seed)]
     # Variances and divisors have to stay positive.
-    ranges = (
-        (POSITIVE, SIGNED) if array.dtype.kind != "c" and bool((array >= 0).all()) else (SIGNED, POSITIVE)
-    )
-    seeded = [Fill(*bounds, seed) for bounds in ranges]
+    ranges = (POSITIVE, SIGNED) if array.dtype.kind != "c" and bool((array >= 0).all()) else (SIGNED, POSITIVE)
+    seeded = [Fill(low, high, seed) for low, high in ranges]
     # Constant values hide a wrong layout, and make exact ties and zero variances of our own.
     return [*seeded, Fill(-100, 100, seed), Fill(1), Fill(0)] if wrong_values else [Fill(1), *seeded, Fill(0)]
 
@@ -54,14 +46,10 @@ def replace_values(problem: Problem) -> None:
         seeds = {name: seed for seed, name in enumerate(graph.sources)}
         taken = max((s.fill.seed + 1 for s in graph.sources.values() if s.fill), default=0)
         users = [name for name in names if name in graph.sources and graph.sources[name].is_users]
-        options = {
-            name: fills(graph.sources[name].array, taken + seeds[name], wrong_values) for name in users
-        }
+        options = {name: fills(graph.sources[name].array, taken + seeds[name], wrong_values) for name in users}
         for attempt in range(min(tries, max(map(len, options.values()), default=0))):
             chosen = {name: own[min(attempt, len(own) - 1)] for name, own in options.items()}
-            yield graph.with_sources(
-                {name: graph.sources[name].filled(fill) for name, fill in chosen.items()}
-            )
+            yield graph.with_sources({name: graph.sources[name].filled(fill) for name, fill in chosen.items()})
 
     names = list(problem.graph.sources)
     if problem.sweep([names], lambda graph, group: replaced(graph, group, 2)):

@@ -53,8 +53,7 @@ class Call:
 
     def mapped(self, change: Callable[[Place, Any], Any]) -> "Call":
         parts = {
-            part: map_leaves(getattr(self, part), change, (part,))
-            for part in ("args", "kwargs", "config", "state")
+            part: map_leaves(getattr(self, part), change, (part,)) for part in ("args", "kwargs", "config", "state")
         }
         return replace(self, **parts)
 
@@ -120,11 +119,7 @@ def build_layer(call: Call, state: Mapping[str, torch.Tensor]) -> nn.Module:
         value = state[name] if name != "num_batches_tracked" else torch.tensor(0)
         if value.shape != blank.shape:
             raise ValueError(f"{name} does not fit the layer")
-        setattr(
-            layer,
-            name,
-            nn.Parameter(value, requires_grad=False) if isinstance(blank, nn.Parameter) else value,
-        )
+        setattr(layer, name, nn.Parameter(value, requires_grad=False) if isinstance(blank, nn.Parameter) else value)
     return layer
 
 
@@ -143,10 +138,8 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
         plain = torch.empty(tensor.shape, device="meta").stride()
         if plain != tensor.stride() == (height * width * channels, 1, width * channels, channels):
             return (0, 2, 3, 1)
-    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
-    return (
-        () if tensor.is_contiguous() or order == tuple(range(tensor.ndim)) or 0 in tensor.stride() else order
-    )
+    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
+    return () if tensor.is_contiguous() or order == tuple(range(tensor.ndim)) or 0 in tensor.stride() else order
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
@@ -157,9 +150,7 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 def to_tensor(array: Array, order: tuple[int, ...] = (), copy: bool = True) -> torch.Tensor:
     array = np.array(array, order="C", copy=True if copy or not array.flags.writeable else None)
     is_foreign = array.dtype.isbuiltin == 2
-    tensor = torch.from_numpy(array.view(f"i{array.itemsize}") if is_foreign else array).view(
-        torch_dtype(array.dtype)
-    )
+    tensor = torch.from_numpy(array.view(f"i{array.itemsize}") if is_foreign else array).view(torch_dtype(array.dtype))
     if order == (0, 2, 3, 1):
         return tensor.to(memory_format=torch.channels_last)
     return tensor.permute(order).contiguous().permute(np.argsort(order).tolist()) if order else tensor

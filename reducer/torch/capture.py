@@ -18,7 +18,7 @@ from nnrepro.reducer.torch.printer import Style
 from nnrepro.reducer.torch.record import record
 from nnrepro.reducer.torch.tidy import with_indexing
 from nnrepro.runners import torch_models
-from nnrepro.runners.torch_models import copied, nesting, tensors_in, to_numpy
+from nnrepro.runners.torch_models import copied, nesting, tensors_in, to_numpy, unoptimised
 from nnrepro.text import one_line
 
 Model = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
@@ -59,13 +59,11 @@ def quietly() -> Iterator[None]:
 
 def _require_agreement(dialect: TorchDialect, graph: Graph, model: Model) -> None:
     module, inputs = model[0], copied(model[1])
-    with torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.no_grad(), unoptimised():
         expected = tensors_in(nesting(module(*inputs)))
     trace, final = dialect.run(graph)
     # The recorder names the inputs first, from v1 on.
-    kept = [
-        (tensor, f"v{position + 1}") for position, tensor in enumerate(inputs) if f"v{position + 1}" in final
-    ]
+    kept = [(tensor, f"v{position + 1}") for position, tensor in enumerate(inputs) if f"v{position + 1}" in final]
     pairs = [*zip(expected, graph.outputs, strict=True), *kept]
     actual, wanted = [to_numpy(final[name]) for _, name in pairs], [to_numpy(tensor) for tensor, _ in pairs]
     # Recording turns off some fused kernels, so this allows for their rounding.

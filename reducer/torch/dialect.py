@@ -19,16 +19,7 @@ from nnrepro.reducer.dialect import Convolution, Knob, Misfit, Spec
 from nnrepro.reducer.graph import Fill, Graph, Node, Source, Trace
 from nnrepro.reducer.store import Store
 from nnrepro.reducer.torch import layers
-from nnrepro.reducer.torch.calls import (
-    PLAIN_OPS,
-    Call,
-    Ref,
-    execute,
-    memory_order,
-    to_tensor,
-    torch_dtype,
-    with_call,
-)
+from nnrepro.reducer.torch.calls import PLAIN_OPS, Call, Ref, execute, memory_order, to_tensor, torch_dtype, with_call
 from nnrepro.reducer.torch.printer import Style, formatted, plain_array, print_model, source_names
 from nnrepro.runners.references import Invalid
 from nnrepro.runners.torch_models import dtype_name, to_numpy
@@ -36,33 +27,8 @@ from nnrepro.runners.wire import named_dtype
 
 RUN_ELEMENTS = 1 << 16
 """Up to here shapes come from a real run, which refuses more than meta tensors do."""
-_TAKE_SCALARS = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "rdiv",
-    "truediv",
-    "rtruediv",
-    "pow",
-    "rpow",
-    "fill",
-    "full_like",
-}
-_TAKE_SCALARS |= {
-    "masked_fill",
-    "clamp",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "floordiv",
-    "remainder",
-    "where",
-}
+_TAKE_SCALARS = {"add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "rtruediv", "pow", "rpow", "fill", "full_like"}
+_TAKE_SCALARS |= {"masked_fill", "clamp", "eq", "ne", "lt", "le", "gt", "ge", "floordiv", "remainder", "where"}
 _TAKE_AXES = {
     "permute",
     "transpose",
@@ -108,13 +74,11 @@ class TorchDialect:
 
     def run(self, graph: Graph) -> tuple[Trace, dict[str, torch.Tensor]]:
         """The trace, and each tensor as it is at the end."""
-        trace, versions = Trace({}), {}
+        trace, versions = Trace({}), dict[str, int]()
         try:
             with _quietly():
                 written = {root for node in graph.nodes for root in graph.written_by(node)}
-                tensors = {
-                    n: to_tensor(s.array, s.order, copy=n in written) for n, s in graph.sources.items()
-                }
+                tensors = {n: to_tensor(s.array, s.order, copy=n in written) for n, s in graph.sources.items()}
                 for node in graph.nodes:
                     for name in node.inputs:
                         if versions.get(name, tensors[name]._version) != tensors[name]._version:
@@ -135,11 +99,7 @@ class TorchDialect:
         return source
 
     def inputs(self, graph: Graph) -> Mapping[str, Array]:
-        return {
-            short: graph.sources[n].array
-            for n, short in source_names(graph).items()
-            if graph.sources[n].is_input
-        }
+        return {short: graph.sources[n].array for n, short in source_names(graph).items() if graph.sources[n].is_input}
 
     def _require_printable(self, graph: Graph) -> None:
         state = [node.inputs[ref.position] for node in graph.nodes for ref in node.call.state.values()]
@@ -155,8 +115,7 @@ class TorchDialect:
         self._require_printable(graph)
         path = stem.with_suffix(".py")
         path.write_text(
-            print_model(graph, self.style, load, 'DATA = __file__[: __file__.rindex("/") + 1]'),
-            encoding="utf-8",
+            print_model(graph, self.style, load, 'DATA = __file__[: __file__.rindex("/") + 1]'), encoding="utf-8"
         )
         return TorchFragment(path)
 
@@ -206,11 +165,7 @@ class TorchDialect:
             return {}
         skipped = {"dim", "dims", *layers.derived(call, dict.fromkeys(call.state, (1, 1, 1)))}
         is_value = ("args", 2) if call.name == "__setitem__" else None
-        return {
-            p: leaf
-            for p, leaf in call.leaves()
-            if type(leaf) is int and p[1] not in skipped and p != is_value
-        }
+        return {p: leaf for p, leaf in call.leaves() if type(leaf) is int and p[1] not in skipped and p != is_value}
 
     def with_numbers(self, node: Node, numbers: Mapping[Hashable, int]) -> Node:
         return with_call(node, node.call.mapped(numbers.get))
@@ -223,22 +178,16 @@ class TorchDialect:
             item = index[inner[0]] if isinstance(index, tuple) else index
             return f"slice {('start', 'stop', 'step')[inner[-1]]}" if isinstance(item, slice) else "index"
         names = dict(enumerate(_parameter_names(node.call)))
-        return (key if isinstance(key, str) else names.get(key, f"argument {key}")) + "".join(
-            f"[{i}]" for i in inner
-        )
+        return (key if isinstance(key, str) else names.get(key, f"argument {key}")) + "".join(f"[{i}]" for i in inner)
 
     def operand_name(self, node: Node, position: int) -> str:
         place = next(place for place, leaf in node.call.leaves() if leaf == Ref(position))
-        return (
-            place[1] if isinstance(place[1], str) else "its input" if position == 0 else f"operand {position}"
-        )
+        return place[1] if isinstance(place[1], str) else "its input" if position == 0 else f"operand {position}"
 
     def convolution(self, node: Node) -> Convolution | None:
         if node.call.name.lower() not in _CONVOLUTIONS:
             return None
-        places = [
-            p for p in (("config", "groups"), ("kwargs", "groups"), ("args", 6)) if p in self.numbers(node)
-        ]
+        places = [p for p in (("config", "groups"), ("kwargs", "groups"), ("args", 6)) if p in self.numbers(node)]
         return Convolution(Knob("attribute", node.key, places[0]) if places else None)
 
     def reshape_target(self, graph: Graph, node: Node) -> Sequence[Knob]:
@@ -263,24 +212,18 @@ class TorchDialect:
             yield (
                 "bias",
                 with_call(
-                    node,
-                    replace(call, config={**call.config, "bias": False}, state=without(call.state, "bias")),
+                    node, replace(call, config={**call.config, "bias": False}, state=without(call.state, "bias"))
                 ),
             )
         if call.name in (*_CONVOLUTIONS, "linear") and len(call.args) > 2:
-            yield (
-                _parameter_names(call)[len(call.args) - 1],
-                with_call(node, replace(call, args=call.args[:-1])),
-            )
+            yield (_parameter_names(call)[len(call.args) - 1], with_call(node, replace(call, args=call.args[:-1])))
         if call.name in ("cat", "stack") and call.args and len(items := call.args[0]) > 2:
             for position in range(len(items)):
                 fewer = [*items[:position], *items[position + 1 :]]
                 yield f"operand {position}", with_call(node, replace(call, args=(fewer, *call.args[1:])))
 
     def plain_ops(self, node: Node, operand: str) -> Sequence[Node]:
-        bare = replace(
-            node, inputs=(operand,), view_of=None, origin=f"in place of {node.op} in {node.origin}"
-        )
+        bare = replace(node, inputs=(operand,), view_of=None, origin=f"in place of {node.op} in {node.origin}")
         return [with_call(bare, Call(target, (Ref(0),))) for target in PLAIN_OPS]
 
     def without_axis(self, graph: Graph, rank: int, axis: int) -> Graph:
@@ -292,8 +235,7 @@ class TorchDialect:
         """A norm layer as it is constructed, which then needs no weights spelled out."""
         if "Norm" in node.call.name and node.call.state:
             names = {
-                node.inputs[ref.position]: Fill(layers.NORM_DEFAULTS[part])
-                for part, ref in node.call.state.items()
+                node.inputs[ref.position]: Fill(layers.NORM_DEFAULTS[part]) for part, ref in node.call.state.items()
             }
             yield graph.with_sources({name: graph.sources[name].filled(fill) for name, fill in names.items()})
 
@@ -302,6 +244,4 @@ def _stand_in(spec: Spec, device: str) -> torch.Tensor:
     dtype = torch_dtype(spec.dtype)
     if spec.items is not None and device == "cpu":
         return torch.tensor(spec.items, dtype=dtype).reshape(spec.shape)
-    return torch.full(
-        spec.shape, int(dtype.is_floating_point or dtype == torch.bool), dtype=dtype, device=device
-    )
+    return torch.full(spec.shape, int(dtype.is_floating_point or dtype == torch.bool), dtype=dtype, device=device)

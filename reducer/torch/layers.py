@@ -20,9 +20,7 @@ def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
     if issubclass(layer, nn.RNNBase):  # their own signatures are (*args, **kwargs)
         found = inspect.signature(nn.RNNBase).parameters
     skipped = ("device", "dtype", "args", "kwargs", *(["mode"] if issubclass(layer, nn.RNNBase) else []))
-    return {
-        key: parameter for key, parameter in found.items() if key not in skipped and not key.startswith("_")
-    }
+    return {key: parameter for key, parameter in found.items() if key not in skipped and not key.startswith("_")}
 
 
 def state_of(layer: nn.Module) -> dict[str, torch.Tensor]:
@@ -38,12 +36,7 @@ def describe(layer: nn.Module) -> Call | None:
     """The call that rebuilds a plain, childless `torch.nn` layer; `None` for any other module."""
     name = type(layer).__name__
     is_altered = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    if (
-        getattr(nn, name, None) is not type(layer)
-        or name == "Identity"
-        or list(layer.children())
-        or is_altered
-    ):
+    if getattr(nn, name, None) is not type(layer) or name == "Identity" or list(layer.children()) or is_altered:
         return None
     config = {}
     try:

@@ -55,9 +55,7 @@ class Submodule:
         tensors = tuple(torch_models.tensors_in((self.args, self.kwargs)))
         for level in ("layers", "core"):
             with contextlib.suppress(Exception), quietly():
-                return record(torch_models.Adapter(self.module, self.args, self.kwargs), tensors, level)[
-                    0
-                ].ops
+                return record(torch_models.Adapter(self.module, self.args, self.kwargs), tensors, level)[0].ops
         return 0
 
     def save(self, original: Path, function: str, folder: Path) -> Path:
@@ -70,9 +68,7 @@ class Submodule:
             loaded = called("torch.from_numpy", ast.Subscript(ast.Name("DATA"), ast.Constant(name)))
             return called(ast.Attribute(loaded, "to"), leaf.dtype)
 
-        args, kwargs = (
-            ast.unparse(expression(map_leaves(part, spelled))) for part in (self.args, self.kwargs)
-        )
+        args, kwargs = (ast.unparse(expression(map_leaves(part, spelled))) for part in (self.args, self.kwargs))
         submodule = f"model.get_submodule({self.path!r})" if self.path else "model"
         code = _TEMPLATE.format(
             original=str(original), function=function, submodule=submodule, args=args, kwargs=kwargs
@@ -91,9 +87,7 @@ def _calls(fragment: TorchFragment) -> list[Submodule]:
 
         def note(path: str) -> Callable[..., None]:
             def hook(module: Any, args: Any, kwargs: Any) -> None:
-                found.setdefault(
-                    path, Submodule(path, module, *torch_models.map_tensors((args, kwargs), torch.clone))
-                )
+                found.setdefault(path, Submodule(path, module, *torch_models.map_tensors((args, kwargs), torch.clone)))
 
             return hook
 
@@ -117,9 +111,7 @@ def narrow(
         is_inside = not current.path or call.path.startswith(current.path + ".")
         if is_inside and not call.path.startswith(tuple(passed)):
             with contextlib.suppress(Unprintable):
-                if fails(
-                    call.path, TorchFragment(call.save(fragment.path.absolute(), fragment.function, scratch))
-                ):
+                if fails(call.path, TorchFragment(call.save(fragment.path.absolute(), fragment.function, scratch))):
                     current = call
                 else:
                     passed.append(call.path + ".")

@@ -12,20 +12,12 @@ import torch
 from nnrepro.reducer.graph import Graph
 
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\)', re.M)
-_SAME = {
-    "__getitem__": "slice",
-    "select": "slice",
-    "__setitem__": "copy",
-    "convolution": "conv",
-    "conv2d": "conv",
-}
+_SAME = {"__getitem__": "slice", "select": "slice", "__setitem__": "copy", "convolution": "conv", "conv2d": "conv"}
 
 
 def _line(trace: str, innermost_first: bool) -> list[str]:
     found = [(a or c, b or d) for a, b, c, d in _LOCATION.findall(trace)]
-    users = [
-        f"{os.path.basename(path)}:{line}" for path, line in found if not re.search(r"[/\\]torch[/\\]", path)
-    ]
+    users = [f"{os.path.basename(path)}:{line}" for path, line in found if not re.search(r"[/\\]torch[/\\]", path)]
     return users[:1] if innermost_first else users[-1:]
 
 
@@ -53,8 +45,7 @@ def _export_steps(module: torch.fx.GraphModule) -> Iterator[tuple[str, str]]:
         if isinstance(node.target, torch._ops.OpOverload):
             stack = list((node.meta.get("nn_module_stack") or {}).values())[-1:]
             labels = [
-                f"{path} ({kind.rpartition('.')[2]})" if path else kind.rpartition(".")[2]
-                for path, kind in stack
+                f"{path} ({kind.rpartition('.')[2]})" if path else kind.rpartition(".")[2] for path, kind in stack
             ]
             yield (
                 node.target.overloadpacket.__name__,
@@ -64,22 +55,16 @@ def _export_steps(module: torch.fx.GraphModule) -> Iterator[tuple[str, str]]:
 
 def with_origins(graph: Graph, model: torch.nn.Module) -> Graph:
     """Line the recorded ops up with those in the model's own graph, which knows their places."""
-    holder = next(
-        (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule | torch.fx.GraphModule)), None
-    )
+    holder = next((m for m in model.modules() if isinstance(m, torch.jit.ScriptModule | torch.fx.GraphModule)), None)
     if holder is None or holder not in (model, getattr(model, "model", None)):
         return graph
-    steps = list(
-        _script_steps(holder) if isinstance(holder, torch.jit.ScriptModule) else _export_steps(holder)
-    )
+    steps = list(_script_steps(holder) if isinstance(holder, torch.jit.ScriptModule) else _export_steps(holder))
     ours, theirs = (
         [_SAME.get(n, _SAME.get(n.strip("_"), n.strip("_"))) for n in names]
         for names in ([node.call.name for node in graph.nodes], [name for name, _ in steps])
     )
     nodes = list(graph.nodes)
-    for tag, start, end, first, last in difflib.SequenceMatcher(
-        None, ours, theirs, autojunk=False
-    ).get_opcodes():
+    for tag, start, end, first, last in difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
         if tag == "equal" or (tag == "replace" and end - start == last - first):
             for position in range(start, end):
                 nodes[position] = replace(nodes[position], origin=steps[first + position - start][1])

@@ -50,9 +50,7 @@ def _tensor(source: Source, load: Callable[[], str]) -> str:
             if array.dtype == np.float32
             else plain_array(array)
         )
-        made = called(
-            "torch.tensor", short.tolist(), **({} if array.dtype in (np.int64, np.bool_) else typed)
-        )
+        made = called("torch.tensor", short.tolist(), **({} if array.dtype in (np.int64, np.bool_) else typed))
     elif fill is None and array.size:
         made = called("torch.from_numpy", ast.parse(load(), mode="eval").body)
         made = called(ast.Attribute(made, "to"), dtype) if array.dtype.isbuiltin == 2 else made
@@ -117,9 +115,7 @@ def _layers(graph: Graph, tensor: Callable[[str], str]) -> tuple[dict[int, str],
     for node in graph.nodes:
         call: Call = node.call
         if call.is_layer:
-            stem = (
-                "norm" if "Norm" in call.name else re.sub(r"\dd$", "", call.name).lower().rstrip("0123456789")
-            )
+            stem = "norm" if "Norm" in call.name else re.sub(r"\dd$", "", call.name).lower().rstrip("0123456789")
             attribute = attributes[node.key] = names.take(stem)
             lines.append(f"self.{attribute} = {_constructor(call)}")
             for part, ref in call.state.items():
@@ -169,9 +165,7 @@ def print_model(graph: Graph, style: Style, load: Callable[[str, Array], str], h
     examples = ast.unparse(expression(tuple(dotted(spelled[name]) for name in inputs)))
     lines = ["class Model(nn.Module):"]
     lines += (
-        ["    def __init__(self):", *(f"        {line}" for line in ("super().__init__()", *init)), ""]
-        if init
-        else []
+        ["    def __init__(self):", *(f"        {line}" for line in ("super().__init__()", *init)), ""] if init else []
     )
     lines += [f"    def forward({', '.join(['self', *(spelled[name] for name in inputs)])}):"]
     lines += [f"        {ast.unparse(statement)}" for statement in body.body]

@@ -19,7 +19,7 @@ from nnrepro.reducer.torch import layers
 from nnrepro.reducer.torch.calls import Call, Ref, Unprintable, literal, map_leaves, memory_order, with_call
 from nnrepro.reducer.torch.spelling import Speller, name_of, without_defaults
 from nnrepro.runners import torch_models
-from nnrepro.runners.torch_models import Adapter, copied, map_tensors, nesting, tensors_in, to_numpy
+from nnrepro.runners.torch_models import Adapter, copied, map_tensors, nesting, tensors_in, to_numpy, unoptimised
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(__file__), torch_models.__file__, "<")
 _MAKES_CONSTANTS = {"torch.tensor", "torch.as_tensor", "torch.asarray", "Tensor.new_tensor"}
@@ -62,11 +62,7 @@ class Recorder:
 
     def _origin(self) -> str:
         frame: Any = sys._getframe()
-        while (
-            frame
-            and frame.f_code.co_filename.startswith(_NOT_THE_USERS)
-            and frame.f_code.co_name != "_run_model"
-        ):
+        while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_code.co_name != "_run_model":
             frame = frame.f_back
         is_users = frame and frame.f_code.co_name != "_run_model"
         line = [f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"] if is_users else []
@@ -81,11 +77,7 @@ class Recorder:
             self.paused = before
 
     def add(
-        self,
-        call: Call,
-        run: Callable[[], Any],
-        written: list[torch.Tensor] | None = None,
-        results: int | None = None,
+        self, call: Call, run: Callable[[], Any], written: list[torch.Tensor] | None = None, results: int | None = None
     ) -> Any:
         """Run a call whose arguments are still tensors, and record it. `results` limits how many it returns."""
         operands: list[torch.Tensor] = []
@@ -102,45 +94,28 @@ class Recorder:
         result = run()
         if written is None:
             written = [
-                operand
-                for operand, version in zip(operands, versions, strict=True)
-                if operand._version != version
+                operand for operand, version in zip(operands, versions, strict=True) if operand._version != version
             ]
             # A version is shared by all views of one memory; the one written to comes first, or is `out`.
             written = tensors_in(result if "out" in call.kwargs else written[:1]) + written[1:] * (
                 "out" not in call.kwargs
             )
-        writes = tuple(
-            position for position, operand in enumerate(operands) if any(operand is w for w in written)
-        )
+        writes = tuple(position for position, operand in enumerate(operands) if any(operand is w for w in written))
         shown = result[0] if results == 1 and isinstance(result, tuple) else result
         made = tensors_in(shown)
         if all(any(tensor is w for w in written) for tensor in made):
             made = []
         if made or writes:
-            shared = (
-                p for p, operand in enumerate(operands) if any(_memory(operand) == _memory(t) for t in made)
-            )
+            shared = (p for p, operand in enumerate(operands) if any(_memory(operand) == _memory(t) for t in made))
             numbers = iter(range(len(made)))
             shape = (
-                map_leaves(
-                    shown, lambda _, leaf: Ref(next(numbers)) if isinstance(leaf, torch.Tensor) else None
-                )
+                map_leaves(shown, lambda _, leaf: Ref(next(numbers)) if isinstance(leaf, torch.Tensor) else None)
                 if made
                 else None
             )
             view_of = next(shared, None)
             node = Node(
-                len(self.nodes),
-                "",
-                inputs,
-                tuple(map(self.bind, made)),
-                None,
-                1,
-                0,
-                self._origin(),
-                writes,
-                view_of,
+                len(self.nodes), "", inputs, tuple(map(self.bind, made)), None, 1, 0, self._origin(), writes, view_of
             )
             self.nodes.append(with_call(node, replace(call, result=shape)))
         return result
@@ -157,7 +132,7 @@ class Recorder:
 
 class _Ops(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
 
     @classmethod
@@ -200,13 +175,7 @@ class _Functions(TorchFunctionMode):
 @contextlib.contextmanager
 def _watching_modules(recorder: Recorder, model: nn.Module, keep_layers: bool) -> Iterator[None]:
     def forward(
-        label: str,
-        module: nn.Module,
-        original: Callable[..., Any],
-        layer: Call | None,
-        /,
-        *args: Any,
-        **kwargs: Any,
+        label: str, module: nn.Module, original: Callable[..., Any], layer: Call | None, /, *args: Any, **kwargs: Any
     ) -> Any:
         recorder.modules.append(label)
         try:
@@ -221,9 +190,7 @@ def _watching_modules(recorder: Recorder, model: nn.Module, keep_layers: bool) -
     root = model.model if isinstance(model, Adapter) and isinstance(model.model, nn.Module) else model
     with contextlib.ExitStack() as stack:
         for path, module in root.named_modules():
-            if not isinstance(
-                module, torch.jit.ScriptModule | torch.fx.GraphModule
-            ) and "forward" not in vars(module):
+            if not isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule) and "forward" not in vars(module):
                 label = f"{path} ({type(module).__name__})" if path else type(module).__name__
                 layer = layers.describe(module) if keep_layers else None
                 vars(module)["forward"] = functools.partial(forward, label, module, module.forward, layer)
@@ -249,7 +216,7 @@ def record(
         recorder.sources[recorder.bind(tensor)] = _source(tensor, is_input=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(unoptimised())
         stack.enter_context(_watching_modules(recorder, model, keep_layers=level == "layers"))
         if level == "ops":
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())

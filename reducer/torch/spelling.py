@@ -14,28 +14,9 @@ from nnrepro.runners.torch_models import copied, map_tensors, tensors_in, to_num
 Spelling = tuple[str, tuple[Any, ...], dict[str, Any]]
 _MODULES = ("torch", "F", "torch.linalg", "torch.fft", "torch.special")
 _PREFER_F = ("conv", "avg_pool", "adaptive_", "pixel_", "prelu", "bilinear")
-_IMPLIED = {
-    "layout": torch.strided,
-    "pin_memory": False,
-    "requires_grad": False,
-    "device": torch.device("cpu"),
-}
+_IMPLIED = {"layout": torch.strided, "pin_memory": False, "requires_grad": False, "device": torch.device("cpu")}
 _AS_METHODS = {"add", "sub", "mul", "div", "pow", "neg", "matmul", "reshape", "permute", "transpose", "t"}
-_AS_METHODS |= {
-    "squeeze",
-    "unsqueeze",
-    "flatten",
-    "clone",
-    "detach",
-    "sum",
-    "mean",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-}
+_AS_METHODS |= {"squeeze", "unsqueeze", "flatten", "clone", "detach", "sum", "mean", "eq", "ne", "lt", "le", "gt", "ge"}
 _END = 2**62
 
 
@@ -53,9 +34,7 @@ def _public_names() -> dict[Any, str]:
             function = getattr(space, name, None)
             is_private = name.startswith("_") and not name.endswith("__")
             if callable(function) and not is_private and not inspect.isclass(function):
-                is_own_name = getattr(function, "__name__", "") == name and names.get(
-                    function, ""
-                ).startswith(prefix)
+                is_own_name = getattr(function, "__name__", "") == name and names.get(function, "").startswith(prefix)
                 if function not in names or is_own_name or (prefix == "F" and name.startswith(_PREFER_F)):
                     names[function] = f"{prefix}.{name}"
     return names
@@ -83,13 +62,9 @@ def without_defaults(function: Callable[..., Any], kwargs: dict[str, Any]) -> di
     """Python-level functions pass on every keyword, whether or not the user typed it."""
     defaults: dict[str, Any] = dict(_IMPLIED)
     if inspect.isfunction(inspect.unwrap(function)):
-        defaults |= {
-            name: parameter.default for name, parameter in inspect.signature(function).parameters.items()
-        }
+        defaults |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     return {
-        k: v
-        for k, v in kwargs.items()
-        if not (k in defaults and type(v) is type(defaults[k]) and v == defaults[k])
+        k: v for k, v in kwargs.items() if not (k in defaults and type(v) is type(defaults[k]) and v == defaults[k])
     }
 
 
@@ -114,17 +89,13 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
 
     def changed(**defaults: Any) -> dict[str, Any]:
         return {
-            key: _collapsed(a[key])
-            for key, default in defaults.items()
-            if key in a and _collapsed(a[key]) != default
+            key: _collapsed(a[key]) for key, default in defaults.items() if key in a and _collapsed(a[key]) != default
         }
 
     x: Any = a.get("self", a.get("input"))
     if name == "slice":
         stop = None if a["end"] is None or a["end"] >= _END else a["end"]
-        index = slice(
-            a["start"] or (0 if a["step"] != 1 else None), stop, None if a["step"] == 1 else a["step"]
-        )
+        index = slice(a["start"] or (0 if a["step"] != 1 else None), stop, None if a["step"] == 1 else a["step"])
         yield "Tensor.__getitem__", (x, _on_axis(x, a["dim"], index)), {}
     elif name == "select":
         yield "Tensor.__getitem__", (x, _on_axis(x, a["dim"], a["index"])), {}
@@ -154,11 +125,7 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
             changed(stride=1, padding=0, output_padding=0, dilation=1, groups=1),
         )
     elif "batch_norm" in name and not a.get("training") and a.get("running_mean") is not None:
-        yield (
-            "F.batch_norm",
-            (x, a["running_mean"], a["running_var"], a["weight"], a["bias"]),
-            changed(eps=1e-5),
-        )
+        yield ("F.batch_norm", (x, a["running_mean"], a["running_var"], a["weight"], a["bias"]), changed(eps=1e-5))
     elif name in ("layer_norm", "native_layer_norm"):
         yield "F.layer_norm", (x, a["normalized_shape"], a["weight"], a["bias"]), changed(eps=1e-5)
     elif name in ("_softmax", "_log_softmax"):
@@ -169,9 +136,7 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
         yield "F.pad", (x, a["padding"]), {"mode": "reflect" if name.startswith("refl") else "replicate"}
     elif name.startswith("upsample_"):
         how = {"mode": name.removeprefix("upsample_")[:-2], **changed(align_corners=False)}
-        scales = a.get("scale_factors") or [
-            value for key, value in a.items() if key.startswith("scales") and value
-        ]
+        scales = a.get("scale_factors") or [value for key, value in a.items() if key.startswith("scales") and value]
         if scales:
             yield "F.interpolate", (x,), {"scale_factor": _collapsed(scales), **how}
         yield "F.interpolate", (x, a["output_size"]), how
@@ -190,18 +155,14 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
 def _spellings(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Spelling]:
     name, formals = op.overloadpacket.__name__, op._schema.arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-    yield from _special(
-        name, {formal.name: given.get(formal.name, formal.default_value) for formal in formals}
-    )
+    yield from _special(name, {formal.name: given.get(formal.name, formal.default_value) for formal in formals})
     positional: list[Any] = []
     named: dict[str, Any] = {}
     skipped = False
     for formal in formals:
         value = given.get(formal.name)
         default = _IMPLIED.get(formal.name, formal.default_value)
-        is_default = (
-            formal.has_default_value() and not tensors_in(value) and value in (default, formal.default_value)
-        )
+        is_default = formal.has_default_value() and not tensors_in(value) and value in (default, formal.default_value)
         if formal.name not in given or is_default:
             skipped = True
         elif formal.kwarg_only or skipped or formal.has_default_value():
@@ -254,9 +215,7 @@ class Speller:
         chosen = self._chosen[key]
         return chosen and (spellings[chosen[0]], chosen[1])
 
-    def _first_that_agrees(
-        self, op: Any, args: Any, kwargs: Any, spellings: list[Spelling]
-    ) -> tuple[int, int] | None:
+    def _first_that_agrees(self, op: Any, args: Any, kwargs: Any, spellings: list[Spelling]) -> tuple[int, int] | None:
         operands = tensors_in((args, kwargs))
         expected = None
         for index, (target, new_args, new_kwargs) in enumerate(spellings):

@@ -4,6 +4,7 @@ import ast
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +16,21 @@ INLINE_WIDTH = 48
 """An expression up to this long goes straight into its only reader."""
 
 _BINARY: dict[str, type[ast.operator]] = {
-    **{"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "div": ast.Div, "truediv": ast.Div, "pow": ast.Pow},
-    **{
-        "matmul": ast.MatMult,
-        "floordiv": ast.FloorDiv,
-        "mod": ast.Mod,
-        "remainder": ast.Mod,
-        "and": ast.BitAnd,
-    },
-    **{"or": ast.BitOr, "xor": ast.BitXor, "lshift": ast.LShift, "rshift": ast.RShift},
+    "add": ast.Add,
+    "sub": ast.Sub,
+    "mul": ast.Mult,
+    "div": ast.Div,
+    "truediv": ast.Div,
+    "pow": ast.Pow,
+    "matmul": ast.MatMult,
+    "floordiv": ast.FloorDiv,
+    "mod": ast.Mod,
+    "remainder": ast.Mod,
+    "and": ast.BitAnd,
+    "or": ast.BitOr,
+    "xor": ast.BitXor,
+    "lshift": ast.LShift,
+    "rshift": ast.RShift,
 }
 _COMPARISONS = {"eq": ast.Eq, "ne": ast.NotEq, "lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE}
 _UNARY = {"neg": ast.USub, "invert": ast.Invert}
@@ -60,9 +67,7 @@ def expression(value: Any) -> ast.expr:
 def called(function: str | ast.expr, /, *args: Any, **kwargs: Any) -> ast.expr:
     target = dotted(function) if isinstance(function, str) else function
     keywords = [
-        ast.keyword(key, expression(value))
-        for key, value in kwargs.items()
-        if key.isidentifier() and key != "from"
+        ast.keyword(key, expression(value)) for key, value in kwargs.items() if key.isidentifier() and key != "from"
     ]
     others = {key: value for key, value in kwargs.items() if not key.isidentifier() or key == "from"}
     return ast.Call(
@@ -115,11 +120,11 @@ def _spelled(call: Call, layer: str, operators: bool) -> ast.expr | ast.stmt:
     if (operators or call.name.endswith("__")) and (short := _operator(call)):
         return short
     member = ast.Attribute(expression(call.args[0]), call.name)
-    return (
-        called(member, *call.args[1:], **call.kwargs)
-        if callable(getattr(torch.Tensor, call.name))
-        else member
-    )
+    return called(member, *call.args[1:], **call.kwargs) if callable(getattr(torch.Tensor, call.name)) else member
+
+
+def _resolved(value: Any, known: Mapping[int, ast.expr], otherwise: ast.expr | None = None) -> Any:
+    return map_leaves(value, lambda _, leaf: known[leaf.position] if isinstance(leaf, Ref) else otherwise or leaf)
 
 
 def returned(graph: Graph) -> Any:
@@ -145,11 +150,7 @@ def returned(graph: Graph) -> Any:
 
 
 def forward_body(
-    graph: Graph,
-    names: dict[str, str],
-    layers: Mapping[int, str],
-    fresh: Callable[[Node, str], str],
-    operators: bool,
+    graph: Graph, names: dict[str, str], layers: Mapping[int, str], fresh: Callable[[Node, str], str], operators: bool
 ) -> list[ast.stmt]:
     """`names` spells the sources, `layers` the layers; `fresh` names a node's output."""
     reads = Counter(name for node in graph.nodes for name in node.inputs) + Counter(graph.outputs)
@@ -172,26 +173,17 @@ def forward_body(
         operands = {}
         for position in reversed(order):
             is_target = position in node.writes and call.name == "__setitem__"
-            operands[position] = (
-                dotted(names[node.inputs[position]]) if is_target else inlined(node.inputs[position])
-            )
-        bound = call.mapped(
-            lambda _, leaf, known=operands: known[leaf.position] if isinstance(leaf, Ref) else leaf
-        )  # type: ignore[misc]
+            operands[position] = dotted(names[node.inputs[position]]) if is_target else inlined(node.inputs[position])
+        bound = replace(call, args=_resolved(call.args, operands), kwargs=_resolved(call.kwargs, operands))
         spelled = _spelled(bound, layers.get(node.key, ""), operators)
         if isinstance(spelled, ast.stmt) or call.result is None:
             body.append((None, spelled if isinstance(spelled, ast.stmt) else ast.Expr(spelled)))
             continue
         names |= {name: fresh(node, name) if reads[name] else "_" for name in node.outputs}
-        target = map_leaves(
-            call.result, lambda _, ref, made=node.outputs: ast.Name(names[made[ref.position]] if ref else "_")
-        )  # type: ignore[misc]
+        target = _resolved(call.result, dict(enumerate(dotted(names[name]) for name in node.outputs)), ast.Name("_"))
         target = tuple(target) if isinstance(target, list) else target
         body.append(
-            (
-                node.outputs[0] if call.result == Ref(0) else None,
-                ast.Assign([expression(target)], spelled, lineno=0),
-            )
+            (node.outputs[0] if call.result == Ref(0) else None, ast.Assign([expression(target)], spelled, lineno=0))
         )
     values = {name: inlined(name) for name in reversed(graph.outputs)} if graph.nesting is None else {}
     result = map_leaves(returned(graph), lambda _, name: values.get(name) or dotted(names[name]))
