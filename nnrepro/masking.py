@@ -1,5 +1,6 @@
 """Strips from a compiler's message whatever depends on the particular model."""
 
+import difflib
 import re
 from collections.abc import Collection
 
@@ -12,7 +13,7 @@ _TYPE_NAME = re.compile(r"(?:[A-Z]+[a-z]+)+[A-Z]*")
 _OP_NAME = re.compile(r"(?:aten|onnx|prim|torch)[.:][\w.:]+")
 _QUOTED = re.compile(r"""(?<![\w])(?:'[^'\n]*'|"[^"\n]*"|`[^`\n]*`)(?![\w])""")
 _BRACKETED = re.compile(r"\([^()\[\]{}]*\)|\[[^()\[\]{}]*\]|\{[^()\[\]{}]*\}")
-_TOKEN = re.compile(r"[-+%@]?[\w/\\](?:[\w/\\.+-]*[\w/\\])?")
+_TOKEN = re.compile(r"[-+%@]?[\w/\\](?:(?:[\w/\\.+-]|::)*[\w/\\])?")
 _VARIES = re.compile(r"[\d/\\%]|^[-+]?(?:nan|inf)$")
 _MASKS = re.compile(r"(?<!\w)_(?:[\s,:;x*?=<>-]*_(?!\w))+")
 _WORD = re.compile(r"\w*[^\W_]\w*")
@@ -52,6 +53,11 @@ def same_words(first: str, second: str, names: Collection[str] = ()) -> bool:
     if any(len(words) == MESSAGE_WORDS for words in found):
         return a[: len(b)] == b[: len(a)] and bool(a) == bool(b)
     return a == b
+
+
+def likeness(first: str, second: str) -> float:
+    """From 0 to 1: how many of their words two masked messages share."""
+    return difflib.SequenceMatcher(None, _WORD.findall(first), _WORD.findall(second)).ratio()
 
 
 _ERROR_LINE = re.compile(r"error|exception|assert|fatal|fail|mismatch|abort|panic|cannot|unsupported", re.I)

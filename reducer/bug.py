@@ -65,6 +65,8 @@ class Bug:
             if search.problem.graph is not search.whole:
                 self.save("interrupted")
             raise
+        for step, fault in search.faults.items():
+            self.notes.append(f"Internal error in '{step}' ({fault}); the result may not be minimal. Please report it.")
         if search.near_limit:
             self.notes.append(
                 "The model itself is close to the limit, so the result is too; lower the limit for a clearer one."

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nnrepro.masking import same_words
+from nnrepro.masking import likeness, same_words
 from nnrepro.verdict import Outcome, Verdict
 
+REWORDED = 0.75
 CLEAR_EXCESS = 10.0
 """Wrong values have to stay this many times past the tolerance, so that they cannot fade into rounding."""
 
@@ -42,6 +43,12 @@ class Goal:
             return seen.stage is wanted.stage
         same_place = (seen.stage, seen.kind, seen.frame) == (wanted.stage, wanted.kind, wanted.frame)
         return same_place and same_words(wanted.message, seen.message, self.names)
+
+    def is_reworded(self, verdict: Verdict) -> bool:
+        """Whether a verdict on the whole captured model is this error, with names that masking missed."""
+        wanted, seen = self.verdict.signature, verdict.signature
+        is_alike = bool(wanted.message) and likeness(wanted.message, seen.message) >= REWORDED
+        return not self.pattern and is_alike and replace(seen, message=wanted.message) == wanted
 
     def _has_not_drifted(self, verdict: Verdict) -> bool:
         wanted, seen = self.verdict.difference, verdict.difference

@@ -1,7 +1,8 @@
 """Runs the passes to a fixed point, for one bug."""
 
-import contextlib
 import math
+import os
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -71,6 +72,7 @@ class Search:
         self.whole, self._settings, self._on_step = graph, settings, on_step
         self.rate: Rate | None = None
         self.near_limit = False
+        self.faults: dict[str, str] = {}
         self._margin = MARGIN
         self._patience, self._slowest, self._pass = max(1.0, settings.seconds * FIRST_PATIENCE), 0.0, ""
         self.problem = Problem(
@@ -104,8 +106,14 @@ class Search:
         for step in passes:
             self._pass = step.__name__.replace("_", " ")
             self._on_step(self._pass, False)
-            with contextlib.suppress(Invalid):
+            try:
                 step(self.problem)
+            except Invalid:
+                continue
+            except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+                # A fault of ours in one pass should not cost the user a night's reduction.
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                self.faults[self._pass] = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
         return self.problem.graph is not before
 
     def holds_the_bug(self) -> bool:
@@ -115,6 +123,9 @@ class Search:
         self._pass = "check the captured model"
         self._on_step(self._pass, False)
         verdict = self.problem.judged(self.whole)
+        if not self.problem.goal.matches(verdict) and self.problem.goal.is_reworded(verdict):
+            self.problem.goal, self.problem.verdict = Goal(verdict), verdict
+            self._run(GUESSES)
         if not self.problem.goal.matches(verdict) and self.problem.goal.is_a_limit and self._margin > 1:
             self._margin, self.near_limit = 1, True
             return self._fails_at(self.whole, self._settings)

@@ -85,6 +85,7 @@ class Planted(Judge):
 def reduce_planted(judge, path, fault, folder, **plan):
     planted = fault if isinstance(fault, Planted) else Planted(judge, fault)
     results = reduce_model(load_file(path), parse_compiler("onnxruntime"), planted, Plan(folder, **plan))
+    assert not [note for result in results for note in result.notes if "Internal error" in note]
     return results if plan.get("every_bug") else results[0]
 
 

@@ -70,6 +70,7 @@ def test_dtype_and_count_of_outputs():
         ("input 'same' is missing at /a/b.cc:12", "input '/enc/Cast_3' is missing at /c/d.cc:99"),
         ("shapes [1,2,3] and (4,) differ at 0x7ffe", "shapes [7] and () differ at 0x1"),
         ("node (y) of conv_block failed", "node (t0) of  failed"),
+        ("name: __module.a/aten::_conv/Group fails", "name: aten::_conv/Group fails"),
         ("tensor logits has no layout", "tensor t4 has no layout"),
     ],
 )

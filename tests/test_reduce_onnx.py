@@ -171,6 +171,16 @@ def test_a_bug_that_needs_the_users_names_keeps_them(judge, tmp_path):
     assert result.ops_after == 1 and "own names" in result.notes[0]
 
 
+def test_a_message_that_masking_cannot_settle_is_still_reduced(judge, tmp_path):
+    def fault(model):
+        return has("Sin")(model) and f"the graph called {model.graph.name} has no layout for it"
+
+    assert (
+        reduce_planted(judge, write_onnx(tmp_path, chain(["Abs", "Sin", "Abs"])), fault, tmp_path / "out").ops_after
+        == 1
+    )
+
+
 def two_bugs(model):
     return (has("Sin")(model) and "first bug") or (has("Cos")(model) and "second bug")
 

@@ -77,9 +77,8 @@ def called(function: str | ast.expr, /, *args: Any, **kwargs: Any) -> ast.expr:
 
 def _index(index: Any) -> ast.expr:
     if isinstance(index, slice):
-        return ast.Slice(
-            *(None if part is None else expression(part) for part in (index.start, index.stop, index.step))
-        )
+        parts = (index.start, index.stop, None if index.step == 1 else index.step)
+        return ast.Slice(*(None if part is None else expression(part) for part in parts))
     return ast.Tuple([_index(item) for item in index]) if isinstance(index, tuple) else expression(index)
 
 
