@@ -24,6 +24,7 @@ from nnrepro.reducer.reduction import reduce_model
 from nnrepro.runners.judge import Judge
 from nnrepro.runners.registry import parse_compiler
 from nnrepro.settings import Settings
+from nnrepro.text import one_line
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 
 COMPILER = parse_compiler("onnxruntime")
@@ -44,7 +45,9 @@ def run(case, judge, present, folder):
         return "inputs that are not tensors"
     inputs = {value.name: np.asarray(array) for value, array in zip(case.model.graph.input, arrays, strict=True)}
     fragment = load_file(path, inputs=inputs)
-    outcome = judge.check(fragment, COMPILER, Settings()).outcome
+    verdict = judge.check(fragment, COMPILER, Settings())
+    if (outcome := verdict.outcome) not in (Outcome.PASS, Outcome.UNSUPPORTED):
+        print(f"{case.name}: {outcome}: {one_line(verdict.message, 200)}", flush=True)
     if outcome is not Outcome.INVALID:
         present.op = case.model.graph.node[-1].op_type
         (result,) = reduce_model(fragment, COMPILER, present, Plan(folder / "reduced"))

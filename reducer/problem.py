@@ -55,8 +55,8 @@ class Problem:
         self._visited.add(state)
         return is_new
 
-    def restart(self, graph: Graph) -> None:
-        self.graph, self.verdict = graph, self.goal.verdict
+    def restart(self, graph: Graph, verdict: Verdict) -> None:
+        self.graph, self.verdict = graph, verdict
         self._visited.clear()
 
     def judged(self, graph: Graph, first: "Future[Verdict] | None" = None) -> Verdict:

@@ -10,6 +10,7 @@ import psutil
 
 from nnrepro.reducer.checker import Checker
 from nnrepro.reducer.dialect import Dialect
+from nnrepro.reducer.edits import cut_to
 from nnrepro.reducer.goal import Goal
 from nnrepro.reducer.graph import Graph
 from nnrepro.reducer.passes import DETAIL, GUESSES, STRUCTURE, Pass
@@ -71,6 +72,7 @@ class Search:
         """`on_step` gets the pass at work, and whether the graph just shrank."""
         self.whole, self._settings, self._on_step = graph, settings, on_step
         self.rate: Rate | None = None
+        self._provisional: list[tuple[Graph, Verdict]] = []
         self.near_limit = False
         self.faults: dict[str, str] = {}
         self._margin = MARGIN
@@ -83,6 +85,7 @@ class Search:
         if not verdict.outcome.is_failure:
             self._slowest = max(self._slowest, compiler_seconds(verdict))
         if accepted:
+            self._provisional += [(graph, verdict)] * (verdict.outcome is Outcome.TIMEOUT)
             self.problem.checker.store.tidy()
         self._on_step(self._pass, accepted)
 
@@ -114,10 +117,28 @@ class Search:
                 # A fault of ours in one pass should not cost the user a night's reduction.
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 self.faults[self._pass] = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
+            self._take_back_false_hangs()
         return self.problem.graph is not before
+
+    def _take_back_false_hangs(self) -> None:
+        """Once candidates are seen to need more time, one that was taken to hang may only have been slow."""
+        while self._provisional and 1.5 * compiler_seconds(self._provisional[-1][1]) < self._limits().seconds:
+            graph, _ = self._provisional.pop()
+            verdict = self.problem.judged(graph)
+            if self.problem.goal.matches(verdict):
+                self._provisional.append((graph, verdict))
+                return
+            self._seen(graph, verdict, False)
+            self.problem.restart(*(self._provisional or [(self.whole, self.problem.goal.verdict)])[-1])
 
     def holds_the_bug(self) -> bool:
         """Whether this form of the model still fails. A small part that fails saves checking the whole."""
+        if self.problem.goal.verdict.outcome is Outcome.TIMEOUT:
+            # Learn how long a few ordinary ops take, before anything is taken to hang.
+            start = cut_to(self.problem.dialect, self.whole, self.whole.keys[: min(4, len(self.whole.keys) // 4)])
+            limits = replace(self._settings, timeout=self._settings.seconds / 4)
+            if start:
+                self._seen(start, self.problem.checker.submit(self.problem.dialect, start, limits).result(), False)
         if self._run(GUESSES):
             return True
         self._pass = "check the captured model"
@@ -144,7 +165,8 @@ class Search:
             self._patience = 4 * self._limits().seconds
             if self._margin > 1 and not self._fails_at(self.whole, self._full_limits()):
                 self._margin, self.near_limit = 1, True
-            problem.restart(self.whole)
+            self._provisional.clear()
+            problem.restart(self.whole, problem.goal.verdict)
             self._run(GUESSES)
             return False
         rate = measure_rate(

@@ -207,6 +207,9 @@ class Solver:
                     yield from ({knob: new} for knob in same)
                 if same:
                     yield dict.fromkeys(same, new)
+            # Stacked gates and heads make sizes that are multiples of the one that changed.
+            if multiples := [knob for knob in local if old > 1 and now[knob] >= old and now[knob] % old == 0]:
+                yield {knob: now[knob] // old * new for knob in multiples}
         for knob in dict.fromkeys(local + upstream):
             if now[knob] > 1 or (knob.kind == "dim" and knob in local):
                 twins = [other for other in self._own[knob.owner] if now[other] == now[knob] and other not in sizes]

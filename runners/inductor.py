@@ -41,11 +41,16 @@ def compile_torch(module: Any, inputs: tuple[Any, ...], device: str) -> Callable
                 tensor.copy_(after)
         return outputs
 
+    # The first call both compiles and runs.
     stage("compile")
+    torch._dynamo.callback.on_compile_end(lambda *_: stage("run"))
     try:
         run(*inputs)
-    except torch._dynamo.exc.Unsupported as error:
-        raise Fallback("graph break: " + str(error).strip().splitlines()[0]) from None
+    except torch._dynamo.exc.TorchDynamoException as error:
+        stage("compile")
+        if isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)):
+            raise Fallback("graph break: " + str(error).strip().splitlines()[0]) from None
+        raise
     if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
         raise Fallback("no graph reached Inductor")
     return run

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from nnrepro.compare import Array
 from nnrepro.errors import NoVerdict
 from nnrepro.fragment import Fragment, OnnxFragment, TorchFragment
 from nnrepro.onnx_files import all_names, fed_inputs, read_model
@@ -23,6 +25,8 @@ from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings
 from nnrepro.text import one_line
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
+
+_TRANSFER = re.compile(r"type|format|buffer", re.I)
 
 Subject = Compiler | Command
 """What a model is checked against."""
@@ -86,9 +90,11 @@ class Judge:
         spent = time.monotonic() - began
         reply = early.result() if early else run()
         self._is_quick[compiler] = reply.seconds < QUICK_SECONDS
-        if not reply.returned:
-            return failure(reply, compiler.runner.refusals, all_names(fragment.model))
-        verdict = _compared(reply, references[0], compiler, settings, spent)
+        if reply.returned:
+            verdict = _compared(reply, references[0], compiler, settings, spent)
+        else:
+            verdict = failure(reply, compiler.runner.refusals, all_names(fragment.model))
+        _refuse_if_lost_in_transfer(verdict, [*fragment.inputs.values(), *references[0].outputs])
         if verdict.outcome is Outcome.MISMATCH and len(references) > 1:
             second = _compared(reply, references[1], compiler, settings, spent)
             if second.outcome is Outcome.PASS and compiler.name != FAST:
@@ -132,6 +138,17 @@ class Judge:
             model, arrays = read_model(path), expected.torch["before"]
             inputs = {value.name: arrays[input_position(value.name)] for value in fed_inputs(model)}
             return self._check_onnx(OnnxFragment(path, model, inputs), compiler, settings)
+
+
+def _refuse_if_lost_in_transfer(verdict: Verdict, arrays: list[Array]) -> None:
+    """Compilers' Python bindings seldom take or return strings, or dtypes that NumPy lacks. That is no bug."""
+    foreign = {array.dtype.name for array in arrays if array.dtype.isbuiltin == 2 or array.dtype.kind == "O"}
+    is_retyped = verdict.difference is not None and verdict.difference.kind in ("dtype", "shape")
+    is_refused = (verdict.outcome, verdict.stage) == (Outcome.ERROR, Stage.RUN) and _TRANSFER.search(verdict.message)
+    if foreign and (is_retyped or is_refused):
+        raise NoVerdict(
+            f"the model compiles, but the compiler's Python API cannot pass {', '.join(sorted(foreign))} tensors"
+        )
 
 
 def _compared(reply: Reply, expected: Expected, compiler: Compiler, settings: Settings, spent: float) -> Verdict:

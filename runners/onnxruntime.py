@@ -72,6 +72,7 @@ RUNNER = Runner(
     refusals=[
         r"Could not find an implementation for (\w+)",
         r"(\w+)\(-?\d+\) is not a registered function/op",
+        r"Failed to find kernel for (\w+)",
         r"No Op registered for (\w+)",
         r"Unsupported model (IR version)",
         r"ONNX Runtime only \*guarantees\* support for models stamped with .*?(opset)",

@@ -36,7 +36,7 @@ def _tensor(array: Any) -> Any:
 
     if array.dtype.name == "bfloat16":
         return ov.Tensor(array.view("float16"), array.shape, ov.Type.bf16)
-    return array
+    return array.astype(str) if array.dtype.kind == "O" else array
 
 
 def _typed(array: Any, port: Any) -> Any:

@@ -54,7 +54,8 @@ def nesting(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, (type, Mapping)):
         value = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key: nesting(item) for key, item in value.items() if tensors_in(item)}
+        kept = {key: nesting(item) for key, item in value.items() if tensors_in(item)}
+        return kept if is_plain(kept) else tuple(kept.values())
     items = [nesting(item) for item in value if tensors_in(item)] if isinstance(value, (tuple, list)) else []
     return items if isinstance(value, list) else tuple(items)
 
@@ -69,10 +70,10 @@ def structure(value: Any) -> str:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether `value` holds only tensors, in built-in containers."""
-    if type(value) in (tuple, list, dict):
-        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor)
+    """Whether `value` holds only tensors, in containers that tracers take: no dict holds another container."""
+    if type(value) is dict:
+        return all(isinstance(item, torch.Tensor) for item in value.values())
+    return all(map(is_plain, value)) if type(value) in (tuple, list) else isinstance(value, torch.Tensor)
 
 
 class Adapter(torch.nn.Module):

@@ -106,6 +106,13 @@ def test_tied_sizes_stop_at_the_threshold_and_say_so(judge, tmp_path):
     assert not wide(onnx.load(tmp_path / "out/twin.onnx"))
 
 
+def test_sizes_that_are_multiples_of_another_shrink_with_it(judge, tmp_path):
+    body = """g (float[5,1,9] x, float[1,24,9] w, float[1,24,6] r, float[1,48] b) => (float[5,1,1,6] y) {
+        y = LSTM<hidden_size = 6>(x, w, r, b) }"""
+    result = reduce_planted(judge, write_onnx(tmp_path, body), has("LSTM"), tmp_path / "out")
+    assert "float[1,1,1] x0" in result.code and "hidden_size: int = 1" in result.code
+
+
 def test_a_bridge_solves_the_shapes_between_two_culprits(judge, tmp_path):
     body = """g (float[4,6] x, float[6,10] a, float[10,3] b, float[3,7] c) => (float[4,7] y) {
         s = Sin(x)  m = MatMul(s, a)  n = MatMul(m, b)  y = Gemm(n, c) }"""

@@ -72,10 +72,22 @@ def test_random_ops_are_refused_by_name(judge, tmp_path):
         check(judge, write_torch(tmp_path, "def forward(self, x): return x + torch.rand_like(x)"), "torchscript")
 
 
+def test_dtypes_that_numpy_lacks_pass_or_get_no_verdict(judge, tmp_path):
+    body = "g (KIND[2] x) => (float[2] y) { y = Cast<to = 1>(x) }"
+    assert check(judge, write_onnx(tmp_path, body.replace("KIND", "bfloat16")), "onnxruntime").outcome == "pass"
+    with pytest.raises(NoVerdict, match="cannot pass int4"):
+        check(judge, write_onnx(tmp_path, body.replace("KIND", "int4"), opsets='"": 21'), "onnxruntime")
+
+
 def test_a_missing_provider_is_no_pass(judge, tmp_path):
     with pytest.raises(InputError, match="no provider 'nowhere'"):
         check(judge, write_onnx(tmp_path, RELU), "onnxruntime:provider=nowhere")
     assert check(judge, write_onnx(tmp_path, RELU), "onnxruntime:provider=azure").outcome == "fallback"
+
+
+def test_a_graph_break_is_a_fallback(judge, tmp_path):
+    path = write_torch(tmp_path, "def forward(self, x):\n    print('hello')\n    return x + 1")
+    assert str(check(judge, path, "inductor").signature).startswith("fallback at compile: graph break")
 
 
 def test_a_failure_of_the_exporter_is_not_charged_to_the_compiler(judge, tmp_path):
@@ -89,6 +101,7 @@ def test_a_failure_of_the_exporter_is_not_charged_to_the_compiler(judge, tmp_pat
     [
         ("def forward(self, x): return x + 1", "torch.randn(3)"),
         ("def forward(self, d, n): return {'a': d['p'][0] * n, 'b': None, 'c': 3}", "({'p': [torch.randn(3)]}, 2)"),
+        ("def forward(self, x): return {'b': x + 1, 'a': [x * 2, x - 1]}", "torch.randn(3)"),
         ("def forward(self, *, x, flip): return -x if flip else x", "{'x': torch.randn(3), 'flip': True}"),
         ("def forward(self, x): return x.add_(1), [x * 2]", "torch.randn(3).bfloat16()"),
     ],

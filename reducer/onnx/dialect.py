@@ -25,7 +25,7 @@ from nnrepro.reducer.onnx.write import Place, Style, appending_to, names_of, ord
 from nnrepro.reducer.store import Store, raw_bytes
 from nnrepro.runners.references import References
 
-TEXT_ELEMENTS = 50_000
+TEXT_ELEMENTS = 5_000
 """A model with more numbers in it than this is no longer text that anyone reads."""
 PROTOBUF_BYTES = 1 << 30
 _KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "ai.onnx.preview.training"}
