@@ -65,8 +65,6 @@ class Bug:
             if search.problem.graph is not search.whole:
                 self.save("interrupted")
             raise
-        for step, fault in search.faults.items():
-            self.notes.append(f"Internal error in '{step}' ({fault}); the result may not be minimal. Please report it.")
         if search.near_limit:
             self.notes.append(
                 "The model itself is close to the limit, so the result is too; lower the limit for a clearer one."
@@ -76,10 +74,12 @@ class Bug:
         if not self._verified:
             self.notes.append("The written files did not fail the same way when checked again: do not rely on them.")
         if self.stop_reason == "minimal":
-            run.plan.progress(search.problem.graph.ops, run.checker.checks, "explain")
             before = run.checker.checks
-            self._explanation = explain(search.problem)
+            with search.step("explain"):
+                self._explanation = explain(search.problem)
             self._explain_checks = run.checker.checks - before
+        for step, fault in search.faults.items():
+            self.notes.append(f"Internal error in '{step}' ({fault}); the result may not be minimal. Please report it.")
         self.save(self.stop_reason)
         return True
 

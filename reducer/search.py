@@ -1,9 +1,10 @@
 """Runs the passes to a fixed point, for one bug."""
 
+import contextlib
 import math
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import psutil
@@ -76,7 +77,7 @@ class Search:
         self.near_limit = False
         self.faults: dict[str, str] = {}
         self._margin = MARGIN
-        self._patience, self._slowest, self._pass = max(1.0, settings.seconds * FIRST_PATIENCE), 0.0, ""
+        self._patience, self._slowest, self._pass = max(1.0, settings.seconds * FIRST_PATIENCE), 0.0, "start"
         self.problem = Problem(
             dialect, checker, goal, graph, goal.verdict, self._limits, deadline, on_verdict=self._seen
         )
@@ -104,19 +105,24 @@ class Search:
             return replace(full, timeout=min(full.seconds, max(self._patience, 4 * self._slowest)))
         return replace(full, timeout=min(full.seconds, max(60.0, 10 * compiler_seconds(original))))
 
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        self._pass = name
+        self._on_step(name, False)
+        try:
+            yield
+        except Invalid:
+            pass
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # A fault of ours in one step should not cost the user a night's reduction.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self.faults[name] = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
+
     def _run(self, passes: list[Pass]) -> bool:
         before = self.problem.graph
-        for step in passes:
-            self._pass = step.__name__.replace("_", " ")
-            self._on_step(self._pass, False)
-            try:
-                step(self.problem)
-            except Invalid:
-                continue
-            except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-                # A fault of ours in one pass should not cost the user a night's reduction.
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                self.faults[self._pass] = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
+        for run_pass in passes:
+            with self.step(run_pass.__name__.replace("_", " ")):
+                run_pass(self.problem)
             self._take_back_false_hangs()
         return self.problem.graph is not before
 

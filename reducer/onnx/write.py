@@ -83,9 +83,11 @@ def rename(
     return scope
 
 
-def _strip(nodes: Iterable[onnx.NodeProto]) -> None:
+def _strip(nodes: Iterable[onnx.NodeProto], keep_names: bool = False) -> None:
     for node in nested_nodes(nodes):
-        for name in ("name", "doc_string", "metadata_props", "device_configurations"):
+        if not keep_names:
+            node.ClearField("name")
+        for name in ("doc_string", "metadata_props", "device_configurations"):
             node.ClearField(name)
         for attribute in node.attribute:
             attribute.ClearField("doc_string")
@@ -188,8 +190,7 @@ def untyped_model(graph: Graph, style: Style, place: Place | None) -> onnx.Model
         calls.append((proto, call))
     if style.functions:
         _add_functions(model, calls, style)
-    if not style.verbatim:
-        _strip(model.graph.node)
+    _strip(model.graph.node, keep_names=style.verbatim)
     everywhere = itertools.chain(model.graph.node, *(function.node for function in model.functions))
     _import_opsets(model, nested_nodes(everywhere), style.opsets)
     model.graph.output.extend(onnx.ValueInfoProto(name=names[name]) for name in dict.fromkeys(graph.outputs))

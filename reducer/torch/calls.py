@@ -1,6 +1,8 @@
 """One PyTorch call as data: what is called, with which arguments, and how to run it."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,6 +52,15 @@ class Call:
     def name(self) -> str:
         parts = self.target.split(".")
         return parts[3] if self.target.startswith("torch.ops.") else parts[-1]
+
+    def role(self, place: Place) -> str:
+        """The name of the parameter at a place that `leaves` gives, as far as it can be known."""
+        key = place[1]
+        return (
+            key
+            if isinstance(key, str)
+            else dict(enumerate(_parameters(self.target, self.name))).get(key, f"argument {key}")
+        )
 
     def mapped(self, change: Callable[[Place, Any], Any]) -> "Call":
         parts = {
@@ -110,6 +121,16 @@ def resolve(target: str) -> Callable[..., Any]:
     root, *path = target.split(".")
     found = functools.reduce(getattr, path, NAMESPACES[root])
     return found if callable(found) else found.__get__  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _parameters(target: str, name: str) -> list[str]:
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
+        if target.startswith("F.") and inspect.isfunction(resolve(target)):
+            return list(inspect.signature(resolve(target)).parameters)
+        packet = getattr(torch.ops.aten, name)
+        return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
+    return []
 
 
 def build_layer(call: Call, state: Mapping[str, torch.Tensor]) -> nn.Module:

@@ -1,12 +1,14 @@
 """Captures a PyTorch model in one form after another, and checks each against eager."""
 
 import contextlib
+import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from nnrepro.compare import compare
@@ -51,10 +53,15 @@ FORMS = {
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The user's code runs in this process, but standard output is for our result."""
-    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng([]):
-        warnings.simplefilter("ignore")
-        yield
+    """The user's code runs in this process: keep it off standard output, and off a notebook's generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng([]):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _require_agreement(dialect: TorchDialect, graph: Graph, model: Model) -> None:

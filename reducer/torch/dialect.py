@@ -59,13 +59,6 @@ def _outputs(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return made
 
 
-def _parameter_names(call: Call) -> list[str]:
-    with contextlib.suppress(AttributeError, RuntimeError):
-        packet = getattr(torch.ops.aten, call.name)
-        return [argument.name for argument in getattr(packet, packet.overloads()[0])._schema.arguments]
-    return []
-
-
 class TorchDialect:
     inline_elements = 0
 
@@ -172,17 +165,16 @@ class TorchDialect:
 
     def number_name(self, node: Node, place: Hashable) -> str:
         assert isinstance(place, tuple)
-        _, key, *inner = place
+        inner = place[2:]
         if node.call.name in ("__getitem__", "__setitem__"):
             index = node.call.args[1]
             item = index[inner[0]] if isinstance(index, tuple) else index
             return f"slice {('start', 'stop', 'step')[inner[-1]]}" if isinstance(item, slice) else "index"
-        names = dict(enumerate(_parameter_names(node.call)))
-        return (key if isinstance(key, str) else names.get(key, f"argument {key}")) + "".join(f"[{i}]" for i in inner)
+        return str(node.call.role(place)) + "".join(f"[{index}]" for index in inner)
 
     def operand_name(self, node: Node, position: int) -> str:
         place = next(place for place, leaf in node.call.leaves() if leaf == Ref(position))
-        return place[1] if isinstance(place[1], str) else "its input" if position == 0 else f"operand {position}"
+        return "its input" if position == 0 else str(node.call.role(place))
 
     def convolution(self, node: Node) -> Convolution | None:
         if node.call.name.lower() not in _CONVOLUTIONS:
@@ -216,7 +208,7 @@ class TorchDialect:
                 ),
             )
         if call.name in (*_CONVOLUTIONS, "linear") and len(call.args) > 2:
-            yield (_parameter_names(call)[len(call.args) - 1], with_call(node, replace(call, args=call.args[:-1])))
+            yield (call.role(("args", len(call.args) - 1)), with_call(node, replace(call, args=call.args[:-1])))
         if call.name in ("cat", "stack") and call.args and len(items := call.args[0]) > 2:
             for position in range(len(items)):
                 fewer = [*items[:position], *items[position + 1 :]]

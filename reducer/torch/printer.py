@@ -14,7 +14,7 @@ import numpy as np
 from nnrepro.compare import Array, is_float
 from nnrepro.reducer.graph import Fill, Graph, Node, Source
 from nnrepro.reducer.torch import layers
-from nnrepro.reducer.torch.calls import Call, torch_dtype
+from nnrepro.reducer.torch.calls import Call, Ref, torch_dtype
 from nnrepro.reducer.torch.statements import called, dotted, expression, forward_body
 
 LITERAL_ELEMENTS = 12
@@ -24,6 +24,7 @@ _HELPERS = {
     "randint": """def randint(*shape, seed, low, high, dtype=torch.int64):
     return torch.tensor(np.random.RandomState(seed).randint(low, high, shape)).to(dtype)""",
 }
+_ROLES = {"weight": "w", "bias": "b", "running_mean": "mean", "running_var": "var"}
 _IMPORTS = {"np": "import numpy as np", "torch": "import torch", "F": "import torch.nn.functional as F"}
 
 
@@ -95,8 +96,9 @@ class Names:
 def _stem(graph: Graph, name: str) -> str:
     source = graph.sources[name]
     reader = next(iter(graph.consumers.get(name, ())), None)
-    if reader and re.search("conv|linear", reader.call.name) and reader.inputs.index(name) in (1, 2):
-        return "wb"[reader.inputs.index(name) - 1]
+    for place, leaf in reader.call.leaves() if reader else ():
+        if reader and leaf == Ref(reader.inputs.index(name)) and (short := _ROLES.get(reader.call.role(place))):
+            return short
     if not is_float(source.array):
         return "mask" if source.array.dtype == np.bool_ else "i"
     return "x" if source.is_input else "c"
