@@ -159,7 +159,10 @@ class Search:
         return self.problem.goal.matches(verdict)
 
     def _fails_at(self, graph: Graph, limits: Settings) -> bool:
-        return self.problem.goal.matches(self.problem.checker.submit(self.problem.dialect, graph, limits).result())
+        verdict = self.problem.checker.submit(self.problem.dialect, graph, limits).result()
+        if (fails := self.problem.goal.matches(verdict)) and graph is self.problem.graph:
+            self.problem.verdict = verdict  # it tells of the full limit, not of our patience
+        return fails
 
     def _confirmed(self) -> bool:
         """See that the result fails under the full limits, and reliably. If not, set up another round."""

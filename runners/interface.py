@@ -48,6 +48,8 @@ class Runner:
     compile_torch: Callable[..., Any] | None = None
     prepare: Callable[[str], None] = lambda kind: None
     """Imports what "onnx" or "torch" models need. It runs before the worker forks: start no threads."""
+    requirements: Callable[[str], Sequence[str]] = lambda release: ()
+    """What has to be installed beside a given release, past what its own metadata asks for."""
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Each option's values, the default first. A lone string default takes any text."""
     refusals: Sequence[str] = ()

@@ -73,6 +73,7 @@ RUNNER = Runner(
     name="iree",
     distribution="iree-base-compiler",
     install="pip install iree-base-compiler iree-base-runtime iree-turbine",
+    requirements=lambda release: [f"iree-base-runtime=={release}"],
     prepare=prepare,
     compile_onnx=compile_onnx,
     compile_torch=compile_torch,

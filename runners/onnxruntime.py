@@ -66,6 +66,7 @@ RUNNER = Runner(
     name="onnxruntime",
     distribution="onnxruntime",
     install="pip install onnxruntime",
+    requirements=lambda release: ["numpy<2"] if [int(n) for n in release.split(".")[:2]] < [1, 19] else [],
     prepare=prepare,
     compile_onnx=compile_onnx,
     options={"provider": ["cpu"]},

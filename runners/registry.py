@@ -19,6 +19,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from nnrepro.errors import InputError, unknown
+from nnrepro.runners.environments import python_for
 from nnrepro.runners.interface import Runner
 from nnrepro.runners.jobs import load_runner
 
@@ -164,7 +165,19 @@ def installed_compilers(python: str | None = None) -> list[Compiler]:
     return [parse_compiler(name) for name, release in installed_releases(python).items() if release]
 
 
+@functools.cache
+def interpreter_for(compiler: Compiler, python: str | None) -> str | None:
+    """`python` if the user gave one; otherwise an environment for the release that they named, unless ours has it."""
+    if python or not compiler.release:
+        return python
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, InputError):
+        require_release(compiler, importlib.metadata.version(compiler.runner.distribution))
+        return None
+    return python_for(compiler.runner, compiler.release)
+
+
 def require_installed(compiler: Compiler, python: str | None) -> None:
+    python = interpreter_for(compiler, python)
     is_listed = sources().get(compiler.name) == compiler.source
     release = (
         installed_releases(python)[compiler.name] if is_listed else _look_up(python, [compiler.runner.distribution])[0]
@@ -180,5 +193,5 @@ def require_release(compiler: Compiler, release: str) -> None:
     if compiler.release and not SpecifierSet(f"=={compiler.release}").contains(release, prereleases=True):
         raise InputError(
             f"{compiler.name} {release} is installed, not {compiler.release}; "
-            "install that release in another environment and pass its interpreter as --python"
+            "drop --python to have that release installed"
         )

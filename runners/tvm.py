@@ -77,6 +77,7 @@ RUNNER = Runner(
     name="tvm",
     distribution="apache-tvm",
     install="pip install apache-tvm",
+    requirements=lambda release: ["apache-tvm-ffi==0.1.12"] if release.startswith("0.25") else [],
     prepare=prepare,
     compile_onnx=compile_onnx,
     compile_torch=compile_torch,

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from nnrepro.errors import NoVerdict
 from nnrepro.runners.client import Pool
-from nnrepro.runners.registry import Compiler
+from nnrepro.runners.registry import Compiler, interpreter_for
 
 _OURS = "install nnrepro again"
 
@@ -44,7 +44,10 @@ class Workers:
     def compiler(self, compiler: Compiler, kind: str, ours: bool = False) -> Pool:
         """With `ours`, in nnrepro's own environment whatever `--python` says."""
         kind = "onnx" if not compiler.runner.compile_torch else "torch" if not compiler.takes(kind) else kind
-        hint, python = f"get it with: {compiler.runner.install}", None if ours else self.python
+        hint, python = (
+            f"get it with: {compiler.runner.install}",
+            None if ours else interpreter_for(compiler, self.python),
+        )
         return self._pool(compiler.name, hint, python, "jobs:prepare", source=compiler.source, kind=kind)
 
     def start(self, compiler: Compiler | None, kind: str) -> None:
