@@ -4,6 +4,7 @@
 need to write to one; its results are mixed into the middle of a deep residual network.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -16,10 +17,10 @@ from nnrepro.fragment import TorchFragment
 from nnrepro.reducer.torch.capture import forms
 
 HOST = """
-import runpy
-
 import torch
 from torch import nn
+
+import {case}
 
 
 class Host(nn.Module):
@@ -39,7 +40,7 @@ class Host(nn.Module):
 
 
 def build():
-    case, inputs = runpy.run_path({path!r})["build"]()
+    case, inputs = {case}.build()
     return Host(case).eval(), (torch.randn(2, 8), *inputs)
 """
 
@@ -66,7 +67,8 @@ def main(names):
         graph = next(forms(TorchFragment(entry.model), print))[1]
         inputs = ", ".join(f"x{n}" for n in range(sum(source.is_input for source in graph.sources.values())))
         host = scratch / f"{entry.name}.py"
-        host.write_text(HOST.format(names=inputs, path=str(entry.model)))
+        shutil.copyfile(entry.model, scratch / f"case_{entry.name}.py")
+        host.write_text(HOST.format(names=inputs, case=f"case_{entry.name}"))
         run, result = nnrepro_reduce(host, scratch / entry.name, "-c", compiler)
         found = [result[key] for key in ("ops_before", "ops_after", "checks")] if result else [None] * 3
         rows.append([entry.name, compiler, graph.ops, *found, round(run.seconds)])

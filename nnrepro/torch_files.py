@@ -9,6 +9,16 @@ from nnrepro.files import require_content
 _RECIPE = "write a file.py whose build() loads it into your model and returns (model.eval(), inputs), and pass that"
 
 
+IMPORT_ORIGINAL = """def import_original(path):
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location("original_model", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+"""
+"""Source for files that wrap a user's. Dynamo cannot trace code from a module that is not in `sys.modules`."""
+
+
 def require_model_archive(path: Path) -> None:
     """Refuse a `.pt` that is not TorchScript, or a `.pt2` that is not an exported program."""
     if require_content(path).startswith(b"\x80"):

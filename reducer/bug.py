@@ -1,5 +1,6 @@
 """Reduces one failure, keeps the best result on disk, then verifies and explains it."""
 
+import contextlib
 import functools
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.explain import Explanation, explain
 from nnrepro.reducer.goal import Goal
 from nnrepro.reducer.graph import Graph
+from nnrepro.reducer.passes.values import seeded
 from nnrepro.reducer.problem import OutOfBudget
 from nnrepro.reducer.result import Reduction, StopReason
 from nnrepro.reducer.run import Run
@@ -54,17 +56,22 @@ class Bug:
 
     def reduce(self, unless_lost: bool) -> bool:
         """Returns `False`, with `unless_lost`, if this form of the model does not show the bug."""
-        search, run = self.search, self.run
         try:
-            if not search.holds_the_bug() and unless_lost:
-                return False
-            search.run()
-        except OutOfBudget:
-            self.stop_reason = "budget"
+            try:
+                if not self.search.holds_the_bug() and unless_lost:
+                    return False
+                self.search.run()
+            except OutOfBudget:
+                self.stop_reason = "budget"
+            self._finish()
         except KeyboardInterrupt:
-            if search.problem.graph is not search.whole:
+            if self.search.problem.graph is not self.search.whole:
                 self.save("interrupted")
             raise
+        return True
+
+    def _finish(self) -> None:
+        search, run = self.search, self.run
         if search.near_limit:
             self.notes.append(
                 "The model itself is close to the limit, so the result is too; lower the limit for a clearer one."
@@ -81,7 +88,6 @@ class Bug:
         for step, fault in search.faults.items():
             self.notes.append(f"Internal error in '{step}' ({fault}); the result may not be minimal. Please report it.")
         self.save(self.stop_reason)
-        return True
 
     def save(
         self,
@@ -114,13 +120,26 @@ class Bug:
             self.saved, self._on_disk = result, shown
         return result
 
+    def _without_users_values(self, graph: Graph, verdict: Verdict) -> tuple[Graph, Verdict]:
+        """People share the whole folder, so a side find loses the user's values too, if it can."""
+        if graph.holds_users_values:
+            with contextlib.suppress(OutOfBudget):
+                filled = seeded(graph, graph.sources)
+                if Goal(verdict).matches(again := self.search.problem.judged(filled)):
+                    return filled, again
+        return graph, verdict
+
     def with_side_finds(self) -> Reduction:
         finds = sorted(self.search.problem.side_finds.values(), key=lambda find: find[0].sort_key)
         for number, (graph, verdict) in enumerate(finds[:MOST_SIDE_FINDS], 1):
             folder = self.folder / "side-finds" / str(number)
             is_kept = graph.sort_key[1] <= SIDE_FIND_ELEMENTS
+            where = "too large to keep"
             if is_kept:
+                graph, verdict = self._without_users_values(graph, verdict)
                 self.save("side find", folder, graph, verdict)
-            where = f"kept unreduced in side-finds/{number}" if is_kept else "too large to keep"
+                where = (
+                    f"kept unreduced in side-finds/{number}" + ", with some of your values" * graph.holds_users_values
+                )
             self.notes.append(f"Another failure showed on the way ({where}; --all reduces it): {verdict.signature}")
         return self.save(self.stop_reason) if finds else self.saved

@@ -14,7 +14,7 @@ from nnrepro.reducer.graph import Graph, Node
 from nnrepro.reducer.passes.nodes import removals
 from nnrepro.reducer.passes.simplify import with_call, with_plain_ops
 from nnrepro.reducer.passes.sizes import UNBOUNDED
-from nnrepro.reducer.passes.values import fills
+from nnrepro.reducer.passes.values import seeded
 from nnrepro.reducer.problem import OutOfBudget, Problem
 from nnrepro.reducer.shapes import Sizes, Solver
 from nnrepro.runners.references import Invalid
@@ -56,9 +56,8 @@ class _Explainer:
 
     def _anonymous(self, candidate: Graph) -> Graph | None:
         """A passing variant without cut values, which would count as the user's, if it still passes."""
-        users = {name: s for name, s in candidate.sources.items() if s.is_users and name not in self.graph.sources}
-        filled = candidate.with_sources({name: s.filled(fills(s.array, 99, True)[0]) for name, s in users.items()})
-        return candidate if not users else filled if self.problem.judged(filled).outcome is Outcome.PASS else None
+        filled = seeded(candidate, (name for name in candidate.sources if name not in self.graph.sources))
+        return filled if filled is candidate or self.problem.judged(filled).outcome is Outcome.PASS else None
 
     def title(self, node: Node) -> str:
         same = [other for other in self.graph.nodes if other.op == node.op]

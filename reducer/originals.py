@@ -10,6 +10,7 @@ from nnrepro.files import write_npz
 from nnrepro.fragment import Fragment, OnnxFragment, TorchFragment
 from nnrepro.onnx_files import all_tensors
 from nnrepro.runners.references import References
+from nnrepro.torch_files import IMPORT_ORIGINAL
 
 
 def _copy_onnx(fragment: OnnxFragment, folder: Path) -> OnnxFragment:
@@ -28,12 +29,9 @@ def copy_for_command(fragment: Fragment, references: References, folder: Path) -
         return _copy_onnx(fragment, folder)
     inputs, path = references.for_torch(fragment).torch["before"], fragment.path.absolute()
     write_npz(folder / "model.npz", {f"x{position}": array for position, array in enumerate(inputs)})
-    lines = [
-        "import runpy, sys",
-        f"sys.path.insert(0, {str(path.parent)!r})",
-        f"build = runpy.run_path({str(path)!r})['build']",
-    ]
-    (folder / "model.py").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    imports = "import importlib.util\nimport sys\nfrom pathlib import Path\n"
+    code = f"{imports}\n{IMPORT_ORIGINAL}\nbuild = import_original(Path({str(path)!r})).build\n"
+    (folder / "model.py").write_text(code, encoding="utf-8")
     return TorchFragment(folder / "model.py")
 
 

@@ -148,7 +148,7 @@ def test_a_check_command_gets_inputs_beside_the_model_and_custom_ops_survive(tmp
 
 def test_a_check_command_gets_python_files_for_a_torch_model(tmp_path):
     path = write_torch(tmp_path, "def forward(self, x): return x.abs().sin().cos()")
-    check = "! grep -q -e 'sin(' -e run_path {}"
+    check = "! grep -q -e 'sin(' -e import_original {}"
     done = nnrepro("reduce", path, "--check", check, "-o", tmp_path / "out")
     assert "return x.sin()" in done.stdout
 

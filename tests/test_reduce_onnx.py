@@ -195,7 +195,8 @@ def two_bugs(model):
 def test_another_signature_is_kept_as_a_side_find(judge, tmp_path):
     result = reduce_planted(judge, write_onnx(tmp_path, chain(["Cos", "Sin", "Abs"])), two_bugs, tmp_path / "out")
     assert result.message == "first bug"
-    assert json.loads((tmp_path / "out/side-finds/1/result.json").read_text())["message"] == "second bug"
+    assert (side := json.loads((tmp_path / "out/side-finds/1/result.json").read_text()))["message"] == "second bug"
+    assert not side["original_weights"]
 
 
 def test_all_gives_each_bug_once(judge, tmp_path):

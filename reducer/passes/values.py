@@ -1,6 +1,6 @@
 """Passes that take the user's numbers out of a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,7 @@ def _round_number(array: Array) -> Fill | None:
     return next((Fill(n) for n in _ROUND_NUMBERS if array.flat[0] == n and bool((array == n).all())), None)
 
 
-def fills(array: Array, seed: int, wrong_values: bool) -> list[Fill]:
+def _fills(array: Array, seed: int, wrong_values: bool) -> list[Fill]:
     """What to try in place of `array`, the likeliest first."""
     if same := _round_number(array):
         return [same]
@@ -39,6 +39,15 @@ def fills(array: Array, seed: int, wrong_values: bool) -> list[Fill]:
     return [*seeded, Fill(-100, 100, seed), Fill(1), Fill(0)] if wrong_values else [Fill(1), *seeded, Fill(0)]
 
 
+def seeded(graph: Graph, names: Iterable[str]) -> Graph:
+    """With the user's values in these sources replaced, at one go."""
+    users = [name for name in names if graph.sources[name].is_users]
+    sources = {
+        n: graph.sources[n].filled(_fills(graph.sources[n].array, 100 + i, True)[0]) for i, n in enumerate(users)
+    }
+    return graph.with_sources(sources) if sources else graph
+
+
 def replace_values(problem: Problem) -> None:
     wrong_values = problem.goal.verdict.outcome is Outcome.MISMATCH
 
@@ -46,7 +55,7 @@ def replace_values(problem: Problem) -> None:
         seeds = {name: seed for seed, name in enumerate(graph.sources)}
         taken = max((s.fill.seed + 1 for s in graph.sources.values() if s.fill), default=0)
         users = [name for name in names if name in graph.sources and graph.sources[name].is_users]
-        options = {name: fills(graph.sources[name].array, taken + seeds[name], wrong_values) for name in users}
+        options = {name: _fills(graph.sources[name].array, taken + seeds[name], wrong_values) for name in users}
         for attempt in range(min(tries, max(map(len, options.values()), default=0))):
             chosen = {name: own[min(attempt, len(own) - 1)] for name, own in options.items()}
             yield graph.with_sources({name: graph.sources[name].filled(fill) for name, fill in chosen.items()})

@@ -18,10 +18,11 @@ from nnrepro.reducer.torch.printer import formatted, plain_array
 from nnrepro.reducer.torch.record import record
 from nnrepro.reducer.torch.statements import called, expression
 from nnrepro.runners import torch_models
+from nnrepro.torch_files import IMPORT_ORIGINAL
 
 _TEMPLATE = '''"""A submodule of another model, with the inputs that it got there. It needs that model's file."""
 
-import runpy
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -32,9 +33,10 @@ ORIGINAL = Path(__file__).parent / {original!r}
 DATA = np.load(Path(__file__).with_name("inputs.npz"))
 
 
+{importer}
+
 def build():
-    sys.path.insert(0, str(ORIGINAL.parent))
-    model = runpy.run_path(str(ORIGINAL))[{function!r}]()[0]
+    model = getattr(import_original(ORIGINAL), {function!r})()[0]
     return {submodule}, {args}, {kwargs}
 '''
 
@@ -71,7 +73,7 @@ class Submodule:
         args, kwargs = (ast.unparse(expression(map_leaves(part, spelled))) for part in (self.args, self.kwargs))
         submodule = f"model.get_submodule({self.path!r})" if self.path else "model"
         code = _TEMPLATE.format(
-            original=str(original), function=function, submodule=submodule, args=args, kwargs=kwargs
+            importer=IMPORT_ORIGINAL, original=str(original), function=function, submodule=submodule, args=args, kwargs=kwargs
         )
         (folder / "model.py").write_text(formatted(code), encoding="utf-8")
         write_npz(folder / "inputs.npz", arrays)
