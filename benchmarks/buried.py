@@ -34,9 +34,9 @@ class Host(nn.Module):
             h = h + torch.tanh(layer(h))
             if depth == 17:
                 results = self.case({names})
-                for result in results if isinstance(results, tuple) else [results]:
+                for result in [] if {returns} else results if isinstance(results, tuple) else [results]:
                     h = h + torch.sin(result.float()).sum()
-        return h
+        return (h, results) if {returns} else h
 
 
 def build():
@@ -55,6 +55,8 @@ COMPILERS = {
     "tvm_fx_": "tvm:frontend=fx",
 }
 """By the start of an entry's name."""
+RETURNED = {"inductor_dtype_view_late_read"}
+"""These do not fail once another op reads their result, so the host only returns it."""
 
 
 def main(names):
@@ -68,7 +70,7 @@ def main(names):
         inputs = ", ".join(f"x{n}" for n in range(sum(source.is_input for source in graph.sources.values())))
         host = scratch / f"{entry.name}.py"
         shutil.copyfile(entry.model, scratch / f"case_{entry.name}.py")
-        host.write_text(HOST.format(names=inputs, case=f"case_{entry.name}"))
+        host.write_text(HOST.format(names=inputs, case=f"case_{entry.name}", returns=entry.name in RETURNED))
         run, result = nnrepro_reduce(host, scratch / entry.name, "-c", compiler)
         found = [result[key] for key in ("ops_before", "ops_after", "checks")] if result else [None] * 3
         rows.append([entry.name, compiler, graph.ops, *found, round(run.seconds)])

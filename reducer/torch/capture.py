@@ -15,7 +15,7 @@ from nnrepro.compare import compare
 from nnrepro.fragment import TorchFragment
 from nnrepro.reducer.graph import Graph
 from nnrepro.reducer.torch.dialect import TorchDialect
-from nnrepro.reducer.torch.origins import with_origins
+from nnrepro.reducer.torch.origins import steps_of, with_origins
 from nnrepro.reducer.torch.printer import Style
 from nnrepro.reducer.torch.record import record
 from nnrepro.reducer.torch.tidy import with_indexing
@@ -91,8 +91,9 @@ def capture(model: Model, form: Form) -> tuple[TorchDialect, Graph]:
     (module, inputs), (name, level, public, operators) = model, form
     if level == "export":
         module = torch.export.export(module, copied(inputs)).module()
+    steps = steps_of(module)
     graph, parameters = record(module, inputs, "functions" if level == "export" else level, public)
-    graph = with_origins(graph, module)
+    graph = with_origins(graph, steps)
     if public and (level != "layers" or isinstance(module, torch.fx.GraphModule)):
         graph = with_indexing(graph)
     # A constant that is written to would carry state from one run into the next.

@@ -73,7 +73,12 @@ class Submodule:
         args, kwargs = (ast.unparse(expression(map_leaves(part, spelled))) for part in (self.args, self.kwargs))
         submodule = f"model.get_submodule({self.path!r})" if self.path else "model"
         code = _TEMPLATE.format(
-            importer=IMPORT_ORIGINAL, original=str(original), function=function, submodule=submodule, args=args, kwargs=kwargs
+            importer=IMPORT_ORIGINAL,
+            original=str(original),
+            function=function,
+            submodule=submodule,
+            args=args,
+            kwargs=kwargs,
         )
         (folder / "model.py").write_text(formatted(code), encoding="utf-8")
         write_npz(folder / "inputs.npz", arrays)

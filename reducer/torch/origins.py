@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -53,12 +54,23 @@ def _export_steps(module: torch.fx.GraphModule) -> Iterator[tuple[str, str]]:
             )
 
 
-def with_origins(graph: Graph, model: torch.nn.Module) -> Graph:
-    """Line the recorded ops up with those in the model's own graph, which knows their places."""
+_STEPS: WeakKeyDictionary[torch.nn.Module, list[tuple[str, str]]] = WeakKeyDictionary()
+
+
+def steps_of(model: torch.nn.Module) -> list[tuple[str, str]]:
+    """The ops in the model's own graph, if it has one, with their places. Ask before it runs: that loses some."""
     holder = next((m for m in model.modules() if isinstance(m, torch.jit.ScriptModule | torch.fx.GraphModule)), None)
     if holder is None or holder not in (model, getattr(model, "model", None)):
-        return graph
-    steps = list(_script_steps(holder) if isinstance(holder, torch.jit.ScriptModule) else _export_steps(holder))
+        return []
+    if model not in _STEPS:
+        _STEPS[model] = list(
+            _script_steps(holder) if isinstance(holder, torch.jit.ScriptModule) else _export_steps(holder)
+        )
+    return _STEPS[model]
+
+
+def with_origins(graph: Graph, steps: list[tuple[str, str]]) -> Graph:
+    """Line the recorded ops up with `steps_of` the model."""
     ours, theirs = (
         [_SAME.get(n, _SAME.get(n.strip("_"), n.strip("_"))) for n in names]
         for names in ([node.call.name for node in graph.nodes], [name for name, _ in steps])
