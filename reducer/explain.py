@@ -111,15 +111,18 @@ class _Explainer:
             return all(also for _, _, also in nearest[knob])
 
         told: set[Knob] = set()
+        needed: set[Knob] = set()
         for knob in sorted(nearest, key=lambda k: (is_confounded(k), k.kind != "dim", -solver.sizes[k])):
             size, seen = solver.sizes[knob], dict[str, list[str]]()
             # A result that another size already accounts for says nothing about this one.
-            explained = is_confounded(knob) and (size == 1 or any(told.intersection(a) for _, _, a in nearest[knob]))
+            explained = is_confounded(knob) and (size == 1 or any(needed.intersection(a) for _, _, a in nearest[knob]))
             for other, sizes, also in () if knob in told or explained else nearest[knob]:
                 if result := self.result(solver.applied(sizes)):
                     changes = ", ".join(self.wording(k)[1].format(sizes[k]) for k in also)
                     seen.setdefault(result, []).append(f"{other} (and {changes})" if also else str(other))
-                    told.update(k for k in sizes if k not in also)
+                    varied = {k for k in sizes if k not in also}
+                    told |= varied
+                    needed |= varied if result != FAILS else set()
             if seen:
                 owner, phrase = self.wording(knob)
                 others = "; ".join(f"{result} with {' or '.join(sizes)}" for result, sizes in seen.items())

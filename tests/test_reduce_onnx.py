@@ -106,6 +106,16 @@ def test_tied_sizes_stop_at_the_threshold_and_say_so(judge, tmp_path):
     assert not wide(onnx.load(tmp_path / "out/twin.onnx"))
 
 
+def test_a_size_that_cannot_change_alone_is_explained_with_its_partner(judge, tmp_path):
+    def seven_wide(model):
+        return any(tensor.dims[-1] == 7 for tensor in model.graph.initializer) and has("Conv", "Gemm")(model)
+
+    body = """g (float[1,1,1] x) => (float[1,1] y) <float[1,1,7] w = {1,1,1,1,1,1,1}, float[1,1] b = {1}> {
+        c = Conv<pads = [3, 3]>(x, w)  f = Flatten(c)  y = Gemm(f, b) }"""
+    result = reduce_planted(judge, write_onnx(tmp_path, body), seven_wide, tmp_path / "out")
+    assert [line for line in result.conditions if "size 7 on axis 2 of W, passes with 6" in line]
+
+
 def test_sizes_that_are_multiples_of_another_shrink_with_it(judge, tmp_path):
     body = """g (float[5,1,9] x, float[1,24,9] w, float[1,24,6] r, float[1,48] b) => (float[5,1,1,6] y) {
         y = LSTM<hidden_size = 6>(x, w, r, b) }"""

@@ -108,7 +108,7 @@ def add(
         return 0
     print(f"Added {target}: {one_line(verdict.signature)}")
     if twins:
-        print(f"The corpus already holds this bug, as {', '.join(other.name for other in twins)}.")
+        print(f"The corpus already holds this bug, as {', '.join(sorted({other.name for other in twins}))}.")
     if record.original_weights:
         print("It still holds some of the original model's values; look at them before you share it.")
     if not failures:
