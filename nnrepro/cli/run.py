@@ -49,4 +49,5 @@ def run(
     # The folder that the user stands in, with its conftest.py and settings, has no say in this run.
     isolated = ["-c", os.devnull, "--noconftest", f"--rootdir={os.path.commonpath([f.parent for f in folders])}"]
     isolated += ["-p", "no:timeout", "-p", "no:cacheprovider", "-p", PLUGIN]
+    isolated += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # nnrepro is imported before pytest starts
     return int(pytest.main([*isolated, *arguments, *context.args]))
