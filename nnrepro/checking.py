@@ -9,7 +9,7 @@ from nnrepro.runners.judge import Judge
 from nnrepro.runners.references import Invalid
 from nnrepro.runners.registry import Compiler
 from nnrepro.settings import Settings
-from nnrepro.verdict import Outcome, Signature, Stage, Verdict
+from nnrepro.verdict import Verdict, invalid
 
 
 def check_model(judge: Judge, fragment: Fragment, compiler: Compiler, settings: Settings) -> Verdict:
@@ -28,5 +28,5 @@ def check_model(judge: Judge, fragment: Fragment, compiler: Compiler, settings: 
                     dialect.write(graph, Path(scratch, "model"), Store(Path(scratch))), compiler, settings
                 )
         except Invalid as error:
-            return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(error))
+            return invalid(error)
     raise NoVerdict(f"{compiler.name} takes no TorchScript, and it cannot be captured ({lost[0]}); pass a file.py")

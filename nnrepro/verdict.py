@@ -95,3 +95,7 @@ class Verdict:
             "timings": {stage: round(seconds, 4) for stage, seconds in self.timings.items()},
             "log": self.log,
         }
+
+
+def invalid(reason: object) -> Verdict:
+    return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(reason))

@@ -15,11 +15,7 @@ from nnrepro.runners.command import Command
 from nnrepro.runners.judge import Judge, Subject
 from nnrepro.runners.references import Invalid
 from nnrepro.settings import Settings
-from nnrepro.verdict import Outcome, Signature, Stage, Verdict
-
-
-def invalid(reason: object) -> Verdict:
-    return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(reason))
+from nnrepro.verdict import Outcome, Verdict, invalid
 
 
 class Checker:

@@ -24,7 +24,7 @@ from nnrepro.runners.torch_onnx import input_position
 from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings
 from nnrepro.text import one_line
-from nnrepro.verdict import Outcome, Signature, Stage, Verdict
+from nnrepro.verdict import Outcome, Signature, Stage, Verdict, invalid
 
 _TRANSFER = re.compile(r"type|format|buffer", re.I)
 
@@ -69,7 +69,7 @@ class Judge:
                 return self._check_torch(fragment, subject, settings)
             return self._check_exported(fragment, subject, settings)
         except Invalid as error:
-            return Verdict(Signature(Outcome.INVALID, Stage.IMPORT), str(error))
+            return invalid(error)
 
     def _run(self, compiler: Compiler, kind: str, settings: Settings, ours: bool = False, **arguments: Any) -> Reply:
         arguments = {"source": compiler.source, "options": compiler.options_for(kind), **arguments}
