@@ -1,6 +1,8 @@
 """Reads ONNX models, and walks what is nested inside them."""
 
+import re
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import onnx
@@ -11,14 +13,29 @@ from nnrepro.errors import InputError
 from nnrepro.files import require_content
 from nnrepro.text import one_line
 
+MOST_TEXT_DEPTH = 100
+_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|#[^\n]*|([{(])|([})])', re.DOTALL)
+
+
+def parse_text(text: str) -> onnx.ModelProto:
+    """Raises `ValueError` for anything but ONNX text."""
+    # ONNX's parser recurses without a bound, and would take the process down with it.
+    steps = (1 if found[1] else -1 if found[2] else 0 for found in _BRACKET.finditer(text))
+    if max(accumulate(steps), default=0) > MOST_TEXT_DEPTH:
+        raise ValueError(f"brackets nest more than {MOST_TEXT_DEPTH} deep")
+    try:
+        return onnx.parser.parse_model(text)
+    except (onnx.parser.ParseError, DecodeError, IndexError, RuntimeError) as error:
+        raise ValueError(str(error)) from error
+
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model in a `.onnx` or `.onnxtxt` file. External data is checked, but stays on disk."""
     require_content(path)
     if path.suffix.lower() == ".onnxtxt":
         try:
-            return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
-        except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+            return parse_text(path.read_text(encoding="utf-8-sig"))
+        except ValueError as error:
             raise InputError(f"{path} is not valid ONNX text; fix this: {one_line(error)}") from error
     try:
         model = onnx.ModelProto.FromString(path.read_bytes())

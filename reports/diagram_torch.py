@@ -1,0 +1,204 @@
+"""The diagram of a `model.py`, from the syntax of its `forward`. Nothing is executed.
+
+A loop or a branch is drawn as one pass through its text.
+"""
+
+import ast
+import warnings
+
+from nnrepro.reports.diagram import Diagram, Kind
+
+_VIEWS = {"as_strided", "chunk", "detach", "diagonal", "expand", "flatten", "narrow", "permute", "reshape", "select"}
+_VIEWS |= {"slice", "split", "squeeze", "t", "T", "transpose", "unbind", "unfold", "unsqueeze", "view", "view_as"}
+_NOT_TENSORS = {"device", "dtype", "ndim", "shape"}
+_OPERATORS = {"Mult": "mul", "USub": "neg", "NotEq": "ne", "LtE": "le", "GtE": "ge", "MatMult": "matmul"}
+_OPERAND = "\N{MIDDLE DOT}"
+
+
+def _operator(node: ast.AST) -> str:
+    return _OPERATORS.get(type(node).__name__, type(node).__name__.lower())
+
+
+def _assigned(function: ast.FunctionDef | None) -> dict[str, ast.expr]:
+    """What a function assigns, by the text of the target."""
+    found = {}
+    for node in ast.walk(function) if function else ():
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                found.update(zip(map(ast.unparse, targets), values, strict=False))
+            case ast.Assign([target], value):
+                found[ast.unparse(target)] = value
+            case ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(str(name)), value, *_]):
+                found[f"self.{name}"] = value
+    return found
+
+
+def _function(body: list[ast.stmt], name: str) -> ast.FunctionDef | None:
+    return next((node for node in body if isinstance(node, ast.FunctionDef) and node.name == name), None)
+
+
+def _examples(build: ast.FunctionDef | None) -> list[str]:
+    """How `build()` makes each input."""
+    match build.body[-1] if build else None:
+        case ast.Return(ast.Tuple([_, ast.Tuple(inputs) | ast.List(inputs), *_])):
+            made = _assigned(build)
+            return [ast.unparse(made.get(ast.unparse(value), value)) for value in inputs]
+    return []
+
+
+class _Reader:
+    """An expression's value is the list of boxes that it holds; plain Python values hold none."""
+
+    def __init__(self, attributes: dict[str, ast.expr]) -> None:
+        self.diagram = Diagram()
+        self.names: dict[str, list[int]] = {}
+        self._attributes = attributes
+        self._base: dict[int, int] = {}
+        self._last_write: dict[int, int] = {}
+
+    def _current(self, boxes: list[int]) -> list[int]:
+        """A write through any view comes before each later read."""
+        found = []
+        for box in boxes:
+            write = self._last_write.get(self._base.get(box, box), box)
+            is_view = box in self._base and self.diagram.boxes[box].kind != "write"
+            found += [box] if write <= box else [box, write] if is_view else [write]
+        return found
+
+    def _op(self, title: str, details: list[str], operands: list[int], writes: bool = False) -> list[int]:
+        kind: Kind = "write" if writes else "op"
+        box = self.diagram.add(kind, title, details, self._current(operands))
+        if operands and (writes or title in _VIEWS):
+            self._base[box] = self._base.get(operands[0], operands[0])
+            if writes:
+                self._last_write[self._base[box]] = box
+        return [box]
+
+    def _parts(self, nodes: list[ast.expr]) -> tuple[list[int], list[str]]:
+        """The boxes in `nodes`, and each node's text, with a dot for a tensor."""
+        values = [self.value(node) for node in nodes]
+        texts = [_OPERAND if value else ast.unparse(node) for node, value in zip(nodes, values, strict=True)]
+        return [box for value in values for box in value], texts
+
+    def _index(self, index: ast.expr) -> tuple[list[int], str]:
+        boxes, texts = self._parts(index.elts if isinstance(index, ast.Tuple) else [index])
+        return boxes, f"[{', '.join(texts)}]"
+
+    def _call(self, node: ast.Call) -> list[int]:
+        path = ast.unparse(node.func)
+        is_own = path.startswith("self.") and (path in self._attributes or path.count(".") == 1)
+        owner = self.value(node.func.value) if isinstance(node.func, ast.Attribute) and not is_own else []
+        owner = owner or ([] if is_own else self.names.get(path, []))  # a layer from a list
+        operands, texts = self._parts([*node.args, *(keyword.value for keyword in node.keywords)])
+        if not (owner or operands or path.startswith(("torch.", "F.", "self."))):
+            return []
+        keys = [""] * len(node.args) + [f"{keyword.arg}=" if keyword.arg else "**" for keyword in node.keywords]
+        plain = [(key, text) for key, text in zip(keys, texts, strict=True) if text != _OPERAND]
+        details = [", ".join(text for key, text in plain if not key), *(key + text for key, text in plain if key)]
+        title = node.func.attr if isinstance(node.func, ast.Attribute) else path
+        if path.startswith("torch.ops.") and not owner:
+            title = [*path.split("."), title][3]
+        if is_own and isinstance(layer := self._attributes.get(path), ast.Call):
+            title = ast.unparse(layer.func).removeprefix("torch.").removeprefix("nn.")
+            details = [", ".join(map(ast.unparse, layer.args)), *map(ast.unparse, layer.keywords)]
+        writes = (title.endswith("_") and not title.endswith("__")) or "inplace=True" in details
+        return self._op(title, details, owner + operands, writes)
+
+    def value(self, node: ast.expr) -> list[int]:
+        match node:
+            case ast.Name(name):
+                return self.names.get(name, [])
+            case ast.Attribute(ast.Name("self"), name):
+                key = f"self.{name}"
+                if key not in self.names:
+                    made = [ast.unparse(self._attributes[key])] if key in self._attributes else []
+                    self.names[key] = [self.diagram.add("constant", name, made)]
+                return self.names[key]
+            case ast.Attribute(owner, name):
+                boxes = [] if name in _NOT_TENSORS else self.value(owner)
+                return boxes and self._op(name, [], boxes)
+            case ast.Call():
+                return self._call(node)
+            case ast.Subscript(owner, index):
+                boxes = self.value(owner)
+                indices, text = self._index(index)
+                return boxes + indices and self._op("index" if indices else "slice", [text], boxes + indices)
+            case ast.BinOp(ast.List() | ast.ListComp() | ast.Tuple()) | ast.BinOp(right=ast.List() | ast.Tuple()):
+                pass  # it joins Python's lists
+            case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
+                boxes, texts = self._parts([left, right])
+                return boxes and self._op(_operator(operator), [", ".join(texts)] * (set(texts) != {_OPERAND}), boxes)
+            case ast.UnaryOp(operator, operand):
+                boxes = self.value(operand)
+                return boxes and self._op(_operator(operator), [], boxes)
+            case ast.ListComp(element, loops) | ast.GeneratorExp(element, loops):
+                for loop in loops:
+                    self._assign(loop.target, self.value(loop.iter))
+                boxes = self.value(element)
+                return boxes and self._op(
+                    "for", [f"{ast.unparse(x.target)} in {ast.unparse(x.iter)}" for x in loops], boxes
+                )
+        return [box for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr) for box in self.value(child)]
+
+    def _assign(self, target: ast.expr, boxes: list[int], title: str = "setitem", given: str = _OPERAND) -> None:
+        match target:
+            case ast.Tuple(parts) | ast.List(parts):
+                for position, part in enumerate(parts):
+                    self._assign(part, [boxes[position]] if len(boxes) == len(parts) else boxes)
+            case ast.Subscript(owner, index):
+                written = self.value(owner)
+                indices, text = self._index(index)
+                self._op(title, [f"{text} = {given}"], written + indices + boxes, writes=bool(written))
+            case _:
+                self.names[ast.unparse(target).lstrip("*")] = boxes
+
+    def run(self, statements: list[ast.stmt]) -> None:
+        for statement in statements:
+            match statement:
+                case ast.Assign(targets, value):
+                    boxes, (text,) = self._parts([value])
+                    for target in targets:
+                        self._assign(target, boxes, given=text)
+                case ast.AnnAssign(target, _, ast.expr() as value):
+                    self._assign(target, self.value(value))
+                case ast.AugAssign(target, operator, value):
+                    written = self.value(target)
+                    boxes, texts = self._parts([value])
+                    if written or boxes:
+                        result = self._op(
+                            f"{_operator(operator)}_", texts * (not boxes), written + boxes, bool(written)
+                        )
+                        if isinstance(target, ast.Name):
+                            self._assign(target, result)
+                case ast.Expr(value):
+                    self.value(value)
+                case ast.Return(ast.expr() as value):
+                    for part in value.elts if isinstance(value, ast.Tuple | ast.List) else [value]:
+                        name = part.id if isinstance(part, ast.Name) else "output"
+                        self.diagram.add("output", name, [], self._current(self.value(part)))
+                case ast.For(target, iterable, body):
+                    self._assign(target, self.value(iterable))
+                    self.run(body)
+                case ast.If(_, body, otherwise) | ast.While(_, body, otherwise):
+                    self.run(body + otherwise)
+                case ast.With(_, body) | ast.Try(body):
+                    self.run(body)
+
+
+def torch_diagram(code: str) -> Diagram:
+    with warnings.catch_warnings(action="ignore"):  # the parser's remarks on someone else's code
+        module = ast.parse(code)
+    build = _function(module.body, "build")
+    built = {node.id for node in ast.walk(build) if isinstance(node, ast.Name)} if build else set()
+    classes = [node for node in module.body if isinstance(node, ast.ClassDef) and _function(node.body, "forward")]
+    if not classes:
+        return Diagram()
+    model = [*classes, *(node for node in classes if node.name in built)][-1]
+    forward = _function(model.body, "forward")
+    assert forward
+    reader = _Reader(_assigned(_function(model.body, "__init__")))
+    examples, given = _examples(build), forward.args
+    for position, argument in enumerate(filter(None, [*given.args[1:], given.vararg, *given.kwonlyargs])):
+        reader.names[argument.arg] = [reader.diagram.add("input", argument.arg, examples[position : position + 1])]
+    reader.run(forward.body)
+    return reader.diagram
