@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from nnrepro.corpus.entry import Failure, Record, public_release
-from nnrepro.verdict import Outcome, Verdict
+from nnrepro.verdict import Outcome, Stage, Verdict
 
 
 class Status(StrEnum):
@@ -71,7 +71,7 @@ def assess(record: Record, compiler: str, release: str, twin: bool, verdict: Ver
     if not outcome.is_failure:
         if not failures:
             return Finding(Status.PASSED)
-        if outcome is Outcome.COMPILED and any(map(_shows_only_when_run, failures)):
+        if verdict.stage is not Stage.COMPARE and any(map(_shows_only_when_run, failures)):
             return Finding(Status.SKIPPED, "it compiles, but its recorded failure needs a device to show")
         if all(failure.flaky for failure in failures):
             return Finding(Status.PASSED, "its recorded failure is flaky")

@@ -18,8 +18,8 @@ from nnrepro.verdict import Difference
 
 Array = NDArray[Any]
 
-FLOORS = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
-"""From the finest precision to the coarsest."""
+FLOORS = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2, "quantised": 3.1e-2}
+"""From the finest precision to the coarsest. The last is 4 steps of an 8-bit integer."""
 OTHER_FLOAT_FLOOR = 0.13
 """One step of an 8-bit float."""
 SAFETY = 8.0
@@ -51,8 +51,11 @@ def _widened(array: Array) -> Array:
     return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
 
 
-def relative_error(actual: Array, expected: Array) -> Array:
-    """Each element's error against its own size plus the tensor's typical size; inf for a stray NaN or inf."""
+def relative_error(actual: Array, expected: Array, quantised: bool = False) -> Array:
+    """Each element's error against its own size plus the tensor's typical size; inf for a stray NaN or inf.
+
+    A quantised tensor has one step for all its elements, so there it is against the largest.
+    """
     got, want = _widened(actual).ravel(), _widened(expected).ravel()
     with np.errstate(all="ignore"):
         size = np.abs(want)
@@ -60,7 +63,10 @@ def relative_error(actual: Array, expected: Array) -> Array:
         sample = sample[np.isfinite(sample) & (sample > 0)]
         # The lower quartile, so that a mask of -1e38 over half of a tensor does not excuse the rest.
         typical = float(np.sort(sample)[sample.size // 4]) if sample.size else 0.0
-        error: Array = np.abs(got - want) / (size + max(typical, SMALLEST_SCALE))
+        scale = (
+            size[np.isfinite(size)].max(initial=SMALLEST_SCALE) if quantised else size + max(typical, SMALLEST_SCALE)
+        )
+        error: Array = np.abs(got - want) / scale
     odd = ~np.isfinite(error)
     if odd.any():
         got, want = got[odd], want[odd]
@@ -69,10 +75,12 @@ def relative_error(actual: Array, expected: Array) -> Array:
     return error
 
 
-def _float_excess(actual: Array, expected: Array, nudged: Sequence[Array], floor: float) -> Array:
-    error, noise = relative_error(actual, expected), 0.0
+def _float_excess(actual: Array, expected: Array, nudged: Sequence[Array], precision: str) -> Array:
+    own = expected.real.dtype.name if expected.dtype.kind == "c" else expected.dtype.name
+    floor, quantised = max(FLOORS.get(own, OTHER_FLOAT_FLOOR), FLOORS[precision]), precision == "quantised"
+    error, noise = relative_error(actual, expected, quantised), 0.0
     for probe in nudged:
-        moved = relative_error(probe, expected)
+        moved = relative_error(probe, expected, quantised)
         finite = np.isfinite(moved)
         noise = max(noise, float(moved[finite].max(initial=0)))
         error[~finite] = 0  # on the edge of overflow or of a function's domain
@@ -144,8 +152,7 @@ def compare(
         elif settings and (settings.rtol is not None or settings.atol is not None):
             excess = _given_excess(got, want, settings)
         else:
-            own = want.real.dtype.name if want.dtype.kind == "c" else want.dtype.name
-            excess = _float_excess(got, want, nudged, max(FLOORS.get(own, OTHER_FLOAT_FLOOR), FLOORS[precision]))
+            excess = _float_excess(got, want, nudged, precision)
         if excess.max(initial=0) > 1:
             kind, message = _describe(label, got, want, excess)
             finite = not is_float(want) or bool(np.isfinite(_widened(want)).all())

@@ -7,8 +7,10 @@ import shutil
 import site
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from nnrepro.errors import InputError
@@ -29,9 +31,23 @@ def _run(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", stdin=subprocess.DEVNULL)
 
 
+def _install(folder: Path, wanted: list[str]) -> subprocess.CompletedProcess[str]:
+    """Torch is a download of gigabytes, so it is left out wherever ours will do."""
+    command: list[str | Path] = ["uv", "pip", "install", "--only-binary=:all:", "--python", folder / "bin" / "python"]
+    (folder / "no-torch.txt").write_text("torch; sys_platform == 'none'")
+    done = _run(*command, "--overrides", folder / "no-torch.txt", *wanted)
+    installed = metadata.distributions(path=[str(path) for path in folder.glob("lib/*/site-packages")])
+    asked = [Requirement(text) for text in (*wanted, *(text for one in installed for text in one.requires or ()))]
+    asked = [one for one in asked if one.name == "torch" and (not one.marker or one.marker.evaluate({"extra": ""}))]
+    ours_will_do = all(one.specifier.contains(metadata.version("torch"), prereleases=True) for one in asked)
+    return done if done.returncode or ours_will_do else _run(*command, *wanted)
+
+
 def python_for(runner: Runner, release: str) -> str:
     """An interpreter with that release. What the release does not bring, such as torch, comes from ours."""
-    folder = _cache() / f"{runner.distribution}-{Version(release)}-{sys.implementation.cache_tag}"
+    folder = (
+        _cache() / f"{'+'.join([runner.distribution, *runner.needs])}-{Version(release)}-{sys.implementation.cache_tag}"
+    )
     python, ready = folder / "bin" / "python", folder / "ready"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(f"{folder.name}.lock").open("w") as lock:
@@ -42,7 +58,7 @@ def python_for(runner: Runner, release: str) -> str:
             wanted = [f"{runner.distribution}=={release}", *runner.requirements(release)]
             done = _run("uv", "venv", "--no-project", "--python", sys.executable, folder)
             if done.returncode == 0:
-                done = _run("uv", "pip", "install", "--only-binary=:all:", "--python", python, *wanted)
+                done = _install(folder, wanted)
             if done.returncode:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise NotInstallable(

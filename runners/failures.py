@@ -9,6 +9,7 @@ from typing import Any
 from nnrepro.errors import InputError, NoVerdict
 from nnrepro.masking import key_line, mask
 from nnrepro.runners.client import Reply
+from nnrepro.runners.interface import Runner
 from nnrepro.text import one_line
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 
@@ -74,7 +75,7 @@ def raise_if_not_a_verdict(reply: Reply) -> None:
 
 
 def failure(
-    reply: Reply, refusals: Sequence[str] = (), names: Collection[str] = (), model_files: Collection[str] = ()
+    reply: Reply, runner: Runner | None = None, names: Collection[str] = (), model_files: Collection[str] = ()
 ) -> Verdict:
     """`names` are those in the model, and `model_files` its source: neither belongs in a signature."""
     raise_if_not_a_verdict(reply)
@@ -109,8 +110,11 @@ def failure(
         else:
             kind, message, frame = root["type"], _headline(root["message"]), _frame(root, model_files)
             said = "\n".join(link["message"] for link in reply.error["chain"])
+            if runner and runner.reason_in_log and stage is Stage.RUN:
+                reasons = re.findall(runner.reason_in_log, reply.log, re.M)
+                message, said = " ".join([message, *reasons[:1]]), "\n".join([said, *reasons])
     described = f"{kind}: {message}" if message else kind
-    if operators := _refused(said, refusals):
+    if operators := _refused(said, runner.refusals if runner else ()):
         return verdict(Outcome.UNSUPPORTED, described, operators=operators)
     if _OUT_OF_MEMORY.search(described):
         return verdict(Outcome.MEMORY, described)

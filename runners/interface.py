@@ -9,6 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping, Sequence
 
+QUANTISED = "quantised"
+"""The `precision` of a compiler that turns a floating-point model into an 8-bit one."""
+
 
 class Unsupported(Exception):
     """The compiler says cleanly that it lacks these operators."""
@@ -57,8 +60,16 @@ class Runner:
     keeps_structure: bool = False
     """Compiled PyTorch models return nested outputs and write to their inputs, as eager does."""
     takes_torchscript: bool = False
-    precision: str = "float64"
-    """The finest floating-point type that the compiler computes in."""
+    precision: str | Callable[[Mapping[str, Any]], str] = "float64"
+    """The finest floating-point type that the compiler computes in, or `QUANTISED`; or a function of the options."""
+    needs: Sequence[str] = ()
+    """Other distributions, without which the compiler does not count as installed."""
+    reason_in_log: str = ""
+    """For a compiler whose exceptions carry only a code: a pattern for the log line that says why."""
+    runs_on_host: bool = False
+    """What runs is a model of the compiled program, not the program. It can mismatch, but at best it is `compiled`."""
+    tried: bool = True
+    """Whether the runner has been run on the real SDK."""
 
 
 def _ignore(name: str) -> None:

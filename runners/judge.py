@@ -93,7 +93,7 @@ class Judge:
         if reply.returned:
             verdict = _compared(reply, references[0], compiler, settings, spent)
         else:
-            verdict = failure(reply, compiler.runner.refusals, all_names(fragment.model))
+            verdict = failure(reply, compiler.runner, all_names(fragment.model))
         _refuse_if_lost_in_transfer(verdict, [*fragment.inputs.values(), *references[0].outputs])
         if verdict.outcome is Outcome.MISMATCH and len(references) > 1:
             second = _compared(reply, references[1], compiler, settings, spent)
@@ -116,7 +116,7 @@ class Judge:
         )
         if reply.returned:
             return _compared(reply, expected, compiler, settings, spent), expected
-        verdict = failure(reply, compiler.runner.refusals, model_files=[str(fragment.path.absolute())])
+        verdict = failure(reply, compiler.runner, model_files=[str(fragment.path.absolute())])
         if not reply.stages:
             raise NoVerdict(f"the model could not be built beside the compiler: {one_line(verdict.message)}")
         return verdict, expected
@@ -156,7 +156,10 @@ def _compared(reply: Reply, expected: Expected, compiler: Compiler, settings: Se
         signature = Signature(Outcome.COMPILED, Stage.COMPILE)
         return Verdict(signature, "there is no device to run on", reply.log, reply.stages)
     began = time.monotonic()
-    found = agreement(reply.value, expected, compiler.runner.precision, settings)
+    found = agreement(reply.value, expected, compiler.precision, settings)
     timings = {"reference": spent, **reply.stages, "compare": time.monotonic() - began}
+    if compiler.runner.runs_on_host and not found.difference:
+        message = "there is no device to run on; on the host, the graph that was compiled agrees with the reference"
+        return Verdict(Signature(Outcome.COMPILED, Stage.COMPARE), message, reply.log, timings)
     signature = Signature(Outcome.MISMATCH if found.difference else Outcome.PASS, Stage.COMPARE)
     return Verdict(signature, found.message, reply.log, timings, found.difference, found.amplified_rounding)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nnrepro.runners.interface import QUANTISED
 from nnrepro.runners.wire import named_dtype
 
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -25,8 +26,19 @@ def can_nudge(array: Any) -> bool:
         return bool(np.any(np.isfinite(doubled) & (doubled != np.round(doubled))))
 
 
+def roughened(array: Any, rng: np.random.Generator, least_range: float = 0.0) -> Any:
+    """`array`, each element moved by up to half of a step, where 255 steps span its values and zero."""
+    wide = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        step = max(wide.max(initial=0) - wide.min(initial=0), least_range) / 255
+        moved = np.where(wide == 0, 0, wide + rng.uniform(-0.5, 0.5, array.shape) * step)  # zero is always exact
+        return np.asarray(moved.astype(named_dtype(array.dtype.name)))
+
+
 def nudged(array: Any, precision: str, rng: np.random.Generator) -> Any:
     """`array`, each element moved by up to 2 units in the last place of `precision` or of its own dtype."""
+    if precision == QUANTISED:
+        return roughened(array, rng)
     epsilon = EPSILON[coarsest({precision, array.dtype.name})]
     wide = np.float64 if array.dtype == np.float64 else np.float32
     # A repeated pattern of prime length is as good as fresh noise, and far cheaper for large weights.

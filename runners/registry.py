@@ -23,7 +23,7 @@ from nnrepro.runners.environments import python_for
 from nnrepro.runners.interface import Runner
 from nnrepro.runners.jobs import load_runner
 
-BUILT_IN = ("onnxruntime", "openvino", "tvm", "iree", "inductor", "torchscript", "torch-onnx")
+BUILT_IN = ("onnxruntime", "openvino", "tvm", "iree", "inductor", "torchscript", "torch-onnx", "executorch", "ethos-u")
 ENTRY_POINTS = "nnrepro.runners"
 
 
@@ -77,6 +77,11 @@ class Compiler:
         function = (kind == "torch" and self.runner.compile_torch) or self.runner.compile_onnx
         taken = inspect.signature(function).parameters if function else {}
         return {key: value for key, value in self.options if key in taken}
+
+    @property
+    def precision(self) -> str:
+        precision = self.runner.precision
+        return precision(dict(self.options)) if callable(precision) else precision
 
     @property
     def pinned(self) -> str:
@@ -139,8 +144,9 @@ print("\\n" + json.dumps({name: release(name) for name in sys.argv[1:]}))
 """
 
 
-def _look_up(python: str | None, distributions: list[str]) -> list[str | None]:
+def _look_up(python: str | None, runners: list[Runner]) -> list[str | None]:
     """The releases in that interpreter's environment, found without importing any."""
+    distributions = {name for runner in runners for name in (runner.distribution, *runner.needs)}
     program = os.path.abspath(shutil.which(python) or python) if python else sys.executable
     try:
         # In an empty folder, where nothing can pass for an installed package.
@@ -152,13 +158,12 @@ def _look_up(python: str | None, distributions: list[str]) -> list[str | None]:
         raise InputError(
             f"--python {python} does not run as Python 3.8 or later; give an interpreter's path"
         ) from error
-    return [found[distribution] for distribution in distributions]
+    return [found[runner.distribution] if all(map(found.get, runner.needs)) else None for runner in runners]
 
 
 @functools.cache
 def installed_releases(python: str | None = None) -> dict[str, str | None]:
-    distributions = [_runner(source).distribution for source in sources().values()]
-    return dict(zip(sources(), _look_up(python, distributions), strict=True))
+    return dict(zip(sources(), _look_up(python, [*map(_runner, sources().values())]), strict=True))
 
 
 def installed_compilers(python: str | None = None) -> list[Compiler]:
@@ -171,7 +176,8 @@ def interpreter_for(compiler: Compiler, python: str | None) -> str | None:
     if python or not compiler.release:
         return python
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, InputError):
-        require_release(compiler, importlib.metadata.version(compiler.runner.distribution))
+        ours = [importlib.metadata.version(name) for name in (compiler.runner.distribution, *compiler.runner.needs)]
+        require_release(compiler, ours[0])
         return None
     return python_for(compiler.runner, compiler.release)
 
@@ -179,9 +185,7 @@ def interpreter_for(compiler: Compiler, python: str | None) -> str | None:
 def require_installed(compiler: Compiler, python: str | None) -> None:
     python = interpreter_for(compiler, python)
     is_listed = sources().get(compiler.name) == compiler.source
-    release = (
-        installed_releases(python)[compiler.name] if is_listed else _look_up(python, [compiler.runner.distribution])[0]
-    )
+    release = installed_releases(python)[compiler.name] if is_listed else _look_up(python, [compiler.runner])[0]
     if release is None:
         where = f"in {python}" if python else "here"
         raise InputError(f"{compiler.name} is not installed {where}; get it with: {compiler.runner.install}")

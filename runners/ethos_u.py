@@ -1,0 +1,64 @@
+"""Arm's Ethos-U NPUs: ExecuTorch quantises and partitions, and Vela compiles. It needs no device."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable
+
+from nnrepro.runners.interface import QUANTISED, Runner, stage
+
+
+def prepare(kind: str) -> None:
+    from nnrepro.runners.executorch import import_lowering
+
+    import_lowering()
+    import ethosu.vela.vela  # noqa: F401
+    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401
+
+
+def compile_torch(module: Any, inputs: tuple[Any, ...], target: str) -> Callable[..., Any]:
+    import torch
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+    from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+    from torchao.quantization.pt2e import MinMaxObserver
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    from nnrepro.runners.executorch import require_delegated
+    from nnrepro.runners.torch_export import export
+    from nnrepro.runners.torch_models import tensors_in, to_numpy
+
+    # The default observer clips outliers, by an amount that no bound on rounding covers.
+    config = get_symmetric_quantization_config()
+    unclipped = dataclasses.replace(
+        config.input_activation, observer_or_fake_quant_ctr=MinMaxObserver.with_args(eps=2**-16)
+    )
+    spec = EthosUCompileSpec(target)
+    quantizer = EthosUQuantizer(spec)
+    quantizer.set_global(dataclasses.replace(config, input_activation=unclipped, output_activation=unclipped))
+    observed = prepare_pt2e(export(module, inputs).module(check_guards=False), quantizer)
+    observed(*[tensor.clone() for tensor in inputs])
+    quantised = convert_pt2e(observed)
+    stage("compile")
+    edge = to_edge_transform_and_lower(
+        torch.export.export(quantised, inputs),
+        partitioner=[EthosUPartitioner(spec)],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+    require_delegated(edge, target)
+    # With no NPU to run on, this is the quantised graph on the host.
+    return lambda *inputs: [to_numpy(tensor) for tensor in tensors_in(quantised(*inputs))]
+
+
+RUNNER = Runner(
+    name="ethos-u",
+    distribution="executorch",
+    needs=["ethos-u-vela"],
+    install="-c ethos-u==1.4.1, which installs executorch[ethos-u] apart, since it needs an older NumPy",
+    requirements=lambda release: [f"executorch[ethos-u]=={release}"],
+    prepare=prepare,
+    compile_torch=compile_torch,
+    options={"target": ["ethos-u55-128"]},
+    precision=QUANTISED,
+    runs_on_host=True,
+)
