@@ -73,7 +73,9 @@ def read_results(path: Path) -> Results:
     try:
         data = json.loads(path.read_bytes())
         require_version(path, data, FORMAT)
-        return Results.model_validate(data)
+        if "ops_after" in data:
+            raise InputError(f"{path} is a reduction's result, not a corpus run's; `nnrepro report` takes its folder")
+        return Results.model_validate({"created": "", "versions": {}, **data})  # not this machine's, if absent
     except ValidationError as error:
         raise InputError(validation_message(path, error, Results)) from error
     except (ValueError, RecursionError) as error:

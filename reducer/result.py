@@ -59,5 +59,5 @@ def read_result(folder: Path) -> Reduction:
         return Reduction.model_validate({**data, "folder": folder})
     except ValidationError as error:
         raise InputError(validation_message(path, error, Reduction)) from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}); reduce the model again") from error

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from nnrepro.cli import add, bisect, check, compilers, diff, reduce, run
+from nnrepro.cli import add, bisect, check, compilers, diff, reduce, report, run
 from nnrepro.errors import InputError, NothingToReduce
 from nnrepro.text import one_line
 
@@ -22,6 +22,7 @@ app.command()(check.check)
 app.command()(reduce.reduce)
 app.command()(add.add)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run.run)
+app.command()(report.report)
 app.command()(diff.diff)
 app.command()(bisect.bisect)
 

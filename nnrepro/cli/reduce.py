@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from nnrepro.cli import options
+from nnrepro.cli.report import leave_page
 from nnrepro.errors import InputError
 from nnrepro.models import locate
 from nnrepro.runners.registry import parse_compiler
@@ -77,6 +78,7 @@ def reduce(
                 f"Interrupted. The best result so far, if any, is in {output}; add --resume to go on.", file=sys.stderr
             )
             raise
+    leave_page(output)
     if as_json:
         found_json = [{"folder": str(result.folder), **result.model_dump(mode="json")} for result in reductions]
         print(json.dumps(found_json if every_bug else found_json[0], indent=2))
