@@ -20,7 +20,7 @@ def web_link(source: str | None) -> str | None:
     return quote(source, safe=":/?#@!$&*+,;=%") if source and is_web else None
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", text)
 
 
@@ -30,13 +30,13 @@ def _table(header: list[str], body: list[list[str]], markdown: bool) -> str:
 
 def results_table(results: list[Result], markdown: bool) -> str:
     """The table, a line for each regression, and the legend."""
-    plain = _escaped if markdown else str
+    plain = escaped if markdown else str
     header, *body = matrix(results, " " if markdown else "\n")
     cells, order = rows(results), columns(results)
     if markdown:
         for line, row in zip(body, cells.values(), strict=True):
             link = web_link(next(iter(row.values())).result.source)
-            line[0] = f"[{_escaped(line[0])}]({link})" if link else _escaped(line[0])
+            line[0] = f"[{escaped(line[0])}]({link})" if link else escaped(line[0])
             line[1:] = [f"**{text}**" if text[0].isupper() else text for text in line[1:]]
     # The word in front keeps a name from starting a list or a heading.
     alarms = [
@@ -55,7 +55,7 @@ def _why(reason: str, result: Result) -> str:
 
 
 def reductions_table(reductions: list[Reduction], markdown: bool) -> str:
-    plain = _escaped if markdown else str
+    plain = escaped if markdown else str
     body = [
         [
             plain(one_line(value, 120))
