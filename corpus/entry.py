@@ -35,6 +35,11 @@ def public_release(release: str) -> str:
         return "0"
 
 
+def is_stand_in(release: str) -> bool:
+    """A test double of an SDK ends its release this way. What it gives is no evidence on the real one."""
+    return release.endswith("+standin")
+
+
 def _compiler(text: str) -> str:
     try:
         return canonical(text)
@@ -51,7 +56,7 @@ class Failure(_Table):
     releases: str = "*"
     outcome: Outcome
     signature: list[str] = []
-    evidence: Literal["measured", "reported"]
+    evidence: Literal["measured", "reported", "stand-in"]
     measured_on: list[str] = []
     flaky: bool = False
     hardware: str | None = None
@@ -85,17 +90,19 @@ class Failure(_Table):
 
     @classmethod
     def measured(cls, compiler: str, release: str, verdict: Verdict, **more: Any) -> Self:
-        signature, releases = [str(verdict.signature)], [public_release(release)]
+        signature, is_real = [str(verdict.signature)], not is_stand_in(release)
         return cls(
             compiler=compiler,
             outcome=verdict.outcome,
             signature=signature,
-            evidence="measured",
-            measured_on=releases,
+            evidence="measured" if is_real else "stand-in",
+            measured_on=[public_release(release)] if is_real else [],
             **more,
         )
 
     def covers(self, release: str) -> bool:
+        if self.evidence == "stand-in":
+            return is_stand_in(release)
         return self.releases == "*" or SpecifierSet(self.releases).contains(public_release(release), prereleases=True)
 
 

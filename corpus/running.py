@@ -73,7 +73,9 @@ class CorpusRun:
             needed = [
                 f.compiler for f in entry.record.failures if f.compiler.partition(":")[0] in names and not f.hardware
             ]
+            sources = {compiler.source for compiler in self._installed}  # an option may pick another SDK
             compilers = list(dict.fromkeys([*self._installed, *map(parse_compiler, needed)]))
+            compilers = [compiler for compiler in compilers if compiler.source in sources]
         return (compiler for compiler in compilers if compiler.takes(entry.kind(twin)))
 
     def _rerun(self, entry: Entry, compiler: Compiler, twin: bool) -> str:

@@ -7,7 +7,7 @@ import tomlkit
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from nnrepro.corpus.entry import FILE, Failure, Record, failure_table, load_entry, public_release
+from nnrepro.corpus.entry import FILE, Failure, Record, failure_table, is_stand_in, load_entry, public_release
 from nnrepro.corpus.expectations import Status, is_the_same, recorded
 from nnrepro.corpus.results import Result
 from nnrepro.files import write_atomically
@@ -48,6 +48,7 @@ def _accept(record: Record, result: Result, compiler: str, release: str) -> None
             twin=result.twin,
         )
         record.failures.append(failure)
+    failure.evidence = "measured"
     failure.measured_on, failure.releases = _sorted([*failure.measured_on, release]), "*"
     passes = [] if result.twin else record.passes.get(compiler, [])
     if release in passes:
@@ -88,9 +89,8 @@ def update_entry(folder: Path, results: list[Result], accept_new: bool) -> bool:
     """Returns whether `entry.toml` changed."""
     entry = load_entry(folder)
     before, after = entry.record, entry.record.model_copy(deep=True)
-    for result in sorted(
-        results, key=lambda result: (result.compiler, result.twin, result.outcome is not Outcome.PASS)
-    ):
+    real = [result for result in results if not is_stand_in(result.release)]
+    for result in sorted(real, key=lambda result: (result.compiler, result.twin, result.outcome is not Outcome.PASS)):
         _apply(after, result, result.recorded_as or result.compiler, accept_new)
     if after == before:
         return False

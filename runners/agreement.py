@@ -59,4 +59,7 @@ def agreement(actual: dict[str, Any], expected: Expected, precision: str, settin
         # A few wrong elements may be a step (Floor, a comparison) that rounding tipped over.
         if is_float(output) and result.difference.excess > BEYOND_DOUBT and result.wrong_elements > 8:
             break
+    is_narrowed = precision == "float16" != expected.precision
+    if is_narrowed and result.difference and result.difference.kind == "non-finite":
+        raise NoVerdict(f"the model may overflow float16 ({result.message}); check it in float32")
     return result

@@ -72,5 +72,5 @@ RUNNER = Runner(
         r"Missing operator: \[\d+\] ([\w:.]+)",
         r"Missing out variants: \{([^}]+)\}",
     ],
-    reason_in_log=r"^\[(?!cpuinfo|threadpool)\w+\.(?:cpp|h):\d+\] (.+)",
+    reason_in_log={"run": r"^\[(?!cpuinfo|threadpool)\w+\.(?:cpp|h):\d+\] (.+)"},
 )

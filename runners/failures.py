@@ -13,7 +13,7 @@ from nnrepro.runners.interface import Runner
 from nnrepro.text import one_line
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 
-_OUT_OF_MEMORY = re.compile(r"MemoryError|std::bad_alloc|can't allocate memory|Failed to allocate memory")
+OUT_OF_MEMORY = re.compile(r"MemoryError|std::bad_alloc|can't allocate memory|Failed to allocate memory")
 _NATIVE_LOCATION = re.compile(r"(\w+\.(?:cc|cpp|hpp|cu|h))\"?:(\d+)")
 _SIGNAL_OF_CHILD = re.compile(r"died with <Signals\.(\w+)")
 _STACK_DUMP_FRAME = re.compile(r"^ *#?\d+ +(?:\S+ +)?0x[0-9a-f]+ +([A-Za-z_][\w:]+)", re.M)
@@ -110,12 +110,12 @@ def failure(
         else:
             kind, message, frame = root["type"], _headline(root["message"]), _frame(root, model_files)
             said = "\n".join(link["message"] for link in reply.error["chain"])
-            if runner and runner.reason_in_log and stage is Stage.RUN:
-                reasons = re.findall(runner.reason_in_log, reply.log, re.M)
+            if runner and stage in runner.reason_in_log:
+                reasons = re.findall(runner.reason_in_log[stage], reply.log, re.M)
                 message, said = " ".join([message, *reasons[:1]]), "\n".join([said, *reasons])
     described = f"{kind}: {message}" if message else kind
     if operators := _refused(said, runner.refusals if runner else ()):
         return verdict(Outcome.UNSUPPORTED, described, operators=operators)
-    if _OUT_OF_MEMORY.search(described):
+    if OUT_OF_MEMORY.search(described):
         return verdict(Outcome.MEMORY, described)
     return verdict(Outcome.ERROR, described, kind=kind, message=mask(_PREAMBLE.sub("", message), names), frame=frame)

@@ -7,7 +7,7 @@ NumPy and without nnrepro. A runner imports its compiler inside its functions.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 QUANTISED = "quantised"
 """The `precision` of a compiler that turns a floating-point model into an 8-bit one."""
@@ -64,12 +64,27 @@ class Runner:
     """The finest floating-point type that the compiler computes in, or `QUANTISED`; or a function of the options."""
     needs: Sequence[str] = ()
     """Other distributions, without which the compiler does not count as installed."""
-    reason_in_log: str = ""
-    """For a compiler whose exceptions carry only a code: a pattern for the log line that says why."""
+    modules: Sequence[str] = ()
+    """Such as "tvm.relay": without them, the distribution is another compiler or a placeholder."""
+    on_pypi: bool = True
+    """Whether `name==release` may install it. Under a name that its makers do not publish, anyone could."""
+    reason_in_log: Mapping[str, str] = field(default_factory=dict)
+    """Where exceptions carry only a code: for the stage "compile" or "run", a pattern for the line that says why."""
     runs_on_host: bool = False
     """What runs is a model of the compiled program, not the program. It can mismatch, but at best it is `compiled`."""
     tried: bool = True
     """Whether the runner has been run on the real SDK."""
+
+
+Helper = TypeVar("Helper", bound=Callable[..., Any])
+
+
+def plainly(short: Callable[..., Any]) -> Callable[[Helper], Helper]:
+    """Marks a helper that only carries tensors or serves the harness. It changes nothing in a check.
+
+    A repro script shows the lambda `short` in its place, unless the model has unusual dtypes.
+    """
+    return lambda helper: helper
 
 
 def _ignore(name: str) -> None:

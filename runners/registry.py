@@ -23,8 +23,17 @@ from nnrepro.runners.environments import python_for
 from nnrepro.runners.interface import Runner
 from nnrepro.runners.jobs import load_runner
 
-BUILT_IN = ("onnxruntime", "openvino", "tvm", "iree", "inductor", "torchscript", "torch-onnx", "executorch", "ethos-u")
+BUILT_IN = (
+    *("onnxruntime", "openvino", "tvm", "iree", "inductor", "torchscript", "torch-onnx", "executorch", "ethos-u"),
+    *("neuron", "neuronx", "torch-tensorrt", "tensorrt", "tvm-relay", "vitis-ai"),
+)
+OTHER_SDKS = {"vitis-ai:flow=onnxruntime": "vitis_ai_onnxruntime"}
+"""Options that pick an SDK with its own packages and releases, and so a runner of its own."""
 ENTRY_POINTS = "nnrepro.runners"
+
+
+class NotInstalled(InputError):
+    """The compiler is not in the environment at hand."""
 
 
 @functools.cache
@@ -43,7 +52,7 @@ def _runner(source: str) -> Runner:
         runner = load_runner(source)
     except Exception as error:
         reason = "it defines no RUNNER" if isinstance(error, KeyError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"the runner {source} does not load ({reason}); see docs/compilers.md") from error
+        raise InputError(f"the runner {source} does not load ({reason}); see docs/adding-a-compiler.md") from error
     if not isinstance(runner, Runner) or not (runner.compile_onnx or runner.compile_torch):
         raise InputError(f"RUNNER in {source} has to be a Runner with compile_onnx or compile_torch")
     return runner
@@ -86,15 +95,15 @@ class Compiler:
     @property
     def pinned(self) -> str:
         """As the user would write it: with the release or the file, if they named one."""
-        head = self.name if sources().get(self.name) == self.source else self.source
+        head = self.name if self.source in (sources().get(self.name), *OTHER_SDKS.values()) else self.source
         return head + (f"=={self.release}" if self.release else "") + str(self).removeprefix(self.name)
 
     def __str__(self) -> str:
-        changed = [f"{key}={_spell(value)}" for key, value in self.options if value != self.runner.options[key][0]]
+        changed = [f"{key}={spell(value)}" for key, value in self.options if value != self.runner.options[key][0]]
         return self.name + (":" + ",".join(changed) if changed else "")
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -118,11 +127,13 @@ def parse_compiler(text: str) -> Compiler:
         if key not in allowed:
             raise unknown(f"{name} option", key, allowed)
         if not value:
-            raise InputError(f"the {name} option {key} needs a value; write it like {key}={_spell(options[key])}")
-        choices = {_spell(choice): choice for choice in allowed[key]}
+            raise InputError(f"the {name} option {key} needs a value; write it like {key}={spell(options[key])}")
+        choices = {spell(choice): choice for choice in allowed[key]}
         if value.lower() not in choices and len(choices) > 1:
             raise unknown(f"value for {name}:{key}", value, choices)
         options[key] = choices.get(value.lower(), value)
+    if source == sources().get(name):
+        source = next(filter(None, (OTHER_SDKS.get(f"{name}:{key}={options[key]}") for key in options)), source)
     return Compiler(name, source, tuple(options.items()), release or None)
 
 
@@ -132,38 +143,50 @@ def canonical(text: str) -> str:
 
 
 _LOOK_UP = """
-import importlib.metadata, importlib.util, json, sys
+import importlib.machinery, importlib.metadata, importlib.util, json, sys
+
+def exists(module):
+    top, *parts = module.split(".")
+    spec = importlib.util.find_spec(top)
+    for part in parts:  # importlib.util would import the packages above it
+        folders = list(spec and spec.submodule_search_locations or [])
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+    return spec is not None
 
 def release(name):
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
-        return "unknown" if importlib.util.find_spec(name.replace("apache-", "")) else None
+        return "unknown" if exists(name.replace("apache-", "")) else None
 
-print("\\n" + json.dumps({name: release(name) for name in sys.argv[1:]}))
+def look_up(distribution, needs, modules):
+    return release(distribution) if all(map(release, needs)) and all(map(exists, modules)) else None
+
+print("\\n" + json.dumps([look_up(*wanted) for wanted in json.loads(sys.argv[1])]))
 """
 
 
 def _look_up(python: str | None, runners: list[Runner]) -> list[str | None]:
     """The releases in that interpreter's environment, found without importing any."""
-    distributions = {name for runner in runners for name in (runner.distribution, *runner.needs)}
+    wanted = [[runner.distribution, list(runner.needs), list(runner.modules)] for runner in runners]
     program = os.path.abspath(shutil.which(python) or python) if python else sys.executable
     try:
         # In an empty folder, where nothing can pass for an installed package.
         with tempfile.TemporaryDirectory() as empty:
-            command = [program, "-c", _LOOK_UP, *distributions]
+            command = [program, "-c", _LOOK_UP, json.dumps(wanted)]
             done = subprocess.run(command, capture_output=True, check=True, cwd=empty, stdin=subprocess.DEVNULL)
-        found = json.loads(done.stdout.splitlines()[-1])
+        found: list[str | None] = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError) as error:
         raise InputError(
             f"--python {python} does not run as Python 3.8 or later; give an interpreter's path"
         ) from error
-    return [found[runner.distribution] if all(map(found.get, runner.needs)) else None for runner in runners]
+    return found
 
 
 @functools.cache
 def installed_releases(python: str | None = None) -> dict[str, str | None]:
-    return dict(zip(sources(), _look_up(python, [*map(_runner, sources().values())]), strict=True))
+    listed = sources() | OTHER_SDKS
+    return dict(zip(listed, _look_up(python, [*map(_runner, listed.values())]), strict=True))
 
 
 def installed_compilers(python: str | None = None) -> list[Compiler]:
@@ -179,6 +202,8 @@ def interpreter_for(compiler: Compiler, python: str | None) -> str | None:
         ours = [importlib.metadata.version(name) for name in (compiler.runner.distribution, *compiler.runner.needs)]
         require_release(compiler, ours[0])
         return None
+    if not compiler.runner.on_pypi:
+        raise NotInstalled(f"nnrepro cannot install {compiler.name}; get {compiler.runner.install}, and pass --python")
     return python_for(compiler.runner, compiler.release)
 
 
@@ -188,7 +213,7 @@ def require_installed(compiler: Compiler, python: str | None) -> None:
     release = installed_releases(python)[compiler.name] if is_listed else _look_up(python, [compiler.runner])[0]
     if release is None:
         where = f"in {python}" if python else "here"
-        raise InputError(f"{compiler.name} is not installed {where}; get it with: {compiler.runner.install}")
+        raise NotInstalled(f"{compiler.name} is not installed {where}; get it with: {compiler.runner.install}")
     if release != "unknown":
         require_release(compiler, release)
 

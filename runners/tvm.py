@@ -76,6 +76,7 @@ def compile_torch(
 RUNNER = Runner(
     name="tvm",
     distribution="apache-tvm",
+    modules=["tvm.relax"],
     install="pip install apache-tvm",
     requirements=lambda release: ["apache-tvm-ffi==0.1.12"] if release.startswith("0.25") else [],
     prepare=prepare,

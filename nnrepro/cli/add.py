@@ -63,7 +63,7 @@ def add(
 ) -> int:
     """Check a reduced model again, and make it a corpus entry. Exits 1 if it no longer fails that way."""
     from nnrepro.corpus.adding import same_bugs, target_folder, write_entry
-    from nnrepro.corpus.entry import BUILT_IN, Failure, load_entry
+    from nnrepro.corpus.entry import BUILT_IN, Failure, is_stand_in, load_entry
     from nnrepro.reducer.result import FILE, read_result
     from nnrepro.runners.command import Command
     from nnrepro.runners.judge import Judge
@@ -71,11 +71,13 @@ def add(
     target, entry = target_folder(corpus, name), load_entry(folder)
     if issue and not issue.startswith(("https://", "http://")):
         raise InputError(f"--issue {issue!r} is not a link; give the report's URL")
-    known = [failure for failure in entry.record.failures if failure.evidence == "measured" and not failure.twin]
+    failures = [failure for failure in entry.record.failures if failure.evidence != "stand-in"]
+    known = [failure for failure in failures if failure.evidence == "measured" and not failure.twin]
     result = read_result(folder) if (folder / FILE).exists() else None
     command = check or (result.check if result and not compiler else None)
     if not (command or compiler or known):
-        raise InputError(f"{folder} names no compiler to check it on; pass -c COMPILER")
+        lack = "names no compiler to check it on" if failures == entry.record.failures else "was reduced on a stand-in"
+        raise InputError(f"{folder} {lack}; pass -c COMPILER")
     subject = Command(command) if command else parse_compiler(compiler or known[0].compiler).for_kind(entry.kind())
     expected = [text for failure in known if failure.compiler == str(subject) for text in failure.signature]
     expected += [result.signature] if result and command else []
@@ -84,12 +86,14 @@ def add(
     if command:
         options.tell(f"checking it again with: {command}")
     with Judge(Workers(python)) as judge:
+        if isinstance(subject, Compiler) and is_stand_in(judge.release(subject, entry.kind())):
+            raise InputError(f"this {subject.name} is a stand-in, whose results are never recorded; use the real SDK")
         verdict = _recheck(judge, entry, subject, settings, FLAKY_RUNS if is_flaky else 1)
         if not verdict.outcome.is_failure or (expected and str(verdict.signature) not in expected):
             print(f"Nothing was added: on {subject} the model now gives another result, {one_line(verdict.signature)}")
             return 1
         keep_inputs = is_flaky or _needs_its_inputs(judge, entry, subject, settings, verdict)
-        failures, twins = list(entry.record.failures), []
+        twins = []
         if isinstance(subject, Compiler):
             if not expected:
                 failures.append(

@@ -1,0 +1,78 @@
+"""Vitis AI as a provider of ONNX Runtime: `vitis-ai:flow=onnxruntime`, an SDK apart from the one for Relay."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from typing import Any, Callable
+
+from nnrepro.runners.interface import QUANTISED, Fallback, NotApplicable, Runner, Unavailable, stage
+from nnrepro.runners.onnxruntime import RUNNER as ONNX_RUNTIME
+from nnrepro.runners.onnxruntime import run_session
+from nnrepro.runners.vitis_ai import OPTIONS
+
+PROVIDER = "VitisAIExecutionProvider"
+REPORT = "vitisai_ep_report.json"
+DEVICES = ("/dev/accel/accel*", "/dev/dpu", "/sys/module/zocl")
+"""Ryzen AI's NPU, and the two drivers of embedded DPUs."""
+
+
+def prepare(kind: str) -> None:
+    import onnxruntime  # noqa: F401
+
+
+def _require_offloaded() -> None:
+    reports = glob.glob(f"vitis/**/{REPORT}", recursive=True)
+    if not reports:
+        raise NotApplicable(f"{PROVIDER} wrote no {REPORT}, so nothing says whether it compiled the model")
+    with open(reports[0]) as file:
+        rows = [row for row in json.load(file)["deviceStat"] if row["name"] != "all" and row["nodeNum"]]
+    on_cpu = {op.rpartition(":")[2] for row in rows if row["name"].endswith("CPU") for op in row["supportedOpType"]}
+    # Quantising the inputs, and the reverse for the outputs, is always the CPU's job.
+    if on_cpu - {"QuantizeLinear", "DequantizeLinear"} or all(row["name"].endswith("CPU") for row in rows):
+        raise Fallback(f"{PROVIDER} left nodes to the CPU")
+
+
+def compile_onnx(path: str, inputs: dict[str, Any], flow: str, config: str) -> Callable[..., Any] | None:
+    import onnxruntime as ort
+
+    if PROVIDER not in ort.get_available_providers():
+        raise Unavailable(f"this onnxruntime has no {PROVIDER}; install AMD's build over it")
+    cache = os.path.abspath("vitis")  # a fresh one, or an earlier model's result would be loaded
+    os.makedirs(cache, exist_ok=True)
+    # Vitis AI 3.5 spells it cacheDir, and Ryzen AI cache_dir.
+    options = {"cache_dir": cache, "cacheDir": cache, "enable_cache_file_io_in_mem": "0"}
+    if config != "none":
+        if not (os.path.isabs(config) and os.path.isfile(config)):
+            raise Unavailable(f"config={config} is not the absolute path of a file")
+        options["config_file"] = config
+    os.environ["XLNX_ONNX_EP_REPORT_FILE"] = REPORT
+    os.environ.pop("USE_CPU_RUNNER", None)  # it simulates the device
+    has_device = any(map(glob.glob, DEVICES))
+    stage("compile")
+    try:
+        session = ort.InferenceSession(path, providers=[PROVIDER], provider_options=[options], enable_fallback=0)
+    except Exception as error:
+        if not has_device and re.search(r"xrt|device", str(error), re.I):
+            raise Unavailable(f"this {PROVIDER} needs its device even to compile: {error}") from None
+        raise
+    if PROVIDER not in session.get_providers():
+        raise Fallback(f"{PROVIDER} did not load, and the session runs on the CPU")
+    _require_offloaded()
+    return (lambda inputs: run_session(session, inputs)) if has_device else None
+
+
+RUNNER = Runner(
+    name="vitis-ai",
+    distribution="onnxruntime-vitisai",
+    install="onnxruntime-vitisai, from AMD",
+    on_pypi=False,
+    prepare=prepare,
+    compile_onnx=compile_onnx,
+    options=OPTIONS,
+    refusals=ONNX_RUNTIME.refusals,
+    precision=QUANTISED,
+    tried=False,
+)

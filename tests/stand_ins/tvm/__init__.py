@@ -1,0 +1,27 @@
+"""A stand-in for TVM 0.19, built with Vitis AI."""
+
+from acting import cue, module
+
+
+class PassContext:
+    config = None
+
+    def __init__(self, opt_level=2, required_pass=None, disabled_pass=None, instruments=None, config=None):
+        self.config = config
+
+    def __enter__(self):
+        PassContext.config = self.config
+
+    def __exit__(self, *exception):
+        PassContext.config = None
+
+
+def cpu(dev_id=0):
+    return "cpu"
+
+
+def get_global_func(name, allow_missing=False):
+    return None if cue("no_codegen") else print
+
+
+module("tvm.transform", PassContext=PassContext)

@@ -1,0 +1,106 @@
+"""A stand-in for Relay. It replays apache/tvm issue 7513 and Xilinx/pyxir issue 33."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+from acting import cue, module, run_onnx
+from tvm import PassContext
+
+
+def imported(run, inputs, dilations):
+    """`dilations` has one number for each conv."""
+    return SimpleNamespace(run=run, inputs=inputs, dilations=dilations, functions={}), {}
+
+
+def from_onnx(model, shape=None, dtype="float32", opset=None, freeze_params=True):
+    nodes = model.graph.node
+    if any(node.op_type == "Det" for node in nodes):
+        raise NotImplementedError("The following operators are not supported for frontend ONNX: Det")
+    used = [name for name in shape if any(name in node.input for node in nodes)]
+    return imported(lambda inputs: run_onnx(model, inputs), used, [1 for node in nodes if node.op_type == "Conv"])
+
+
+def from_pytorch(script_module, input_infos, custom_convert_map=None, default_dtype="float32"):
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    frozen = torch.jit.freeze(script_module.eval(), optimize_numerics=False)
+    if frozen.graph.findNode("aten::erfinv"):
+        raise NotImplementedError("The following operators are not implemented: ['aten::erfinv']")
+    for node in frozen.graph.findAllNodes("aten::copy_"):
+        node.output().replaceAllUsesWith(node.inputsAt(0))
+        node.destroy()
+    names = [name for name, (shape, dtype) in input_infos]
+    graph = script_module.inlined_graph
+    rates = [node.inputsAt(5).node().inputsAt(0).toIValue() for node in graph.findAllNodes("aten::_convolution")]
+
+    def run(inputs):
+        return [t.detach().numpy() for t in tree_leaves(frozen(*[torch.from_numpy(inputs[name]) for name in names]))]
+
+    return imported(run, names, rates)
+
+
+def device_array(array):
+    return SimpleNamespace(numpy=lambda: array)
+
+
+class VirtualMachine:
+    def __init__(self, exe, device, memory_cfg=None):
+        self.run = lambda **inputs: [device_array(array) for array in exe.run(inputs)]
+
+
+def vm_compile(mod, target=None, target_host=None, params=None):
+    return mod
+
+
+def build(ir_mod, target=None, target_host=None, params=None, mod_name="default"):
+    if ir_mod.functions:
+        ir_mod.options = PassContext.config["relay.ext.vitis_ai.options"]
+        ir_mod.calibrations = int(os.environ.get("PX_QUANT_SIZE", 128))
+        assert set(ir_mod.options) <= {"dpu", "build_dir", "work_dir", "export_runtime_module", "load_runtime_module"}
+    return {mod_name: lambda device: ir_mod}
+
+
+class GraphModule:
+    def __init__(self, module):
+        self.module, self.inputs = module, {}
+
+    def get_input_index(self, name):
+        return self.module.inputs.index(name) if name in self.module.inputs else -1
+
+    def set_input(self, key=None, value=None):
+        if key not in self.module.inputs:
+            raise RuntimeError(f"Could not find '{key}' in graph's inputs")
+        self.inputs[key] = value
+
+    def run(self):
+        self.outputs = self.module.run(self.inputs)  # on the CPU, and right, whatever the DPU would give
+        if self.module.functions:
+            self.module.calibrations -= 1
+            if self.module.calibrations == 0 and cue("compiler"):
+                print("[UNILOG][FATAL][XCOM_DATA_OUTRANGE][Data value is out of range!]")
+            elif self.module.calibrations == 0:
+                Path(self.module.options["build_dir"], "xp0.xmodel").touch()
+
+    def get_num_outputs(self):
+        return len(self.outputs)
+
+    def get_output(self, index, out=None):
+        return device_array(self.outputs[index])
+
+
+def partition_for_vitis_ai(mod, params=None, dpu=None):
+    if max(mod.dilations, default=1) > 1:
+        raise AssertionError
+    if mod.dilations:
+        mod.functions = {"main": SimpleNamespace(attrs=None), "dpu": SimpleNamespace(attrs={"Compiler": "vitis_ai"})}
+    return mod
+
+
+module("tvm.relay.frontend", from_onnx=from_onnx, from_pytorch=from_pytorch)
+module("tvm.relay.vm", compile=vm_compile)
+module("tvm.relay.op.contrib.vitis_ai", partition_for_vitis_ai=partition_for_vitis_ai)
+module("tvm.runtime.vm", VirtualMachine=VirtualMachine)
+module("tvm.contrib.graph_executor", GraphModule=GraphModule)
+module("tvm.contrib.target.vitis_ai")
