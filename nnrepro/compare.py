@@ -18,7 +18,8 @@ from nnrepro.verdict import Difference
 
 Array = NDArray[Any]
 
-FLOORS = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2, "quantised": 3.1e-2}
+QUANTISED = "quantised"
+FLOORS = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2, QUANTISED: 3.1e-2}
 """From the finest precision to the coarsest. The last is 4 steps of an 8-bit integer."""
 OTHER_FLOAT_FLOOR = 0.13
 """One step of an 8-bit float."""
@@ -51,22 +52,22 @@ def _widened(array: Array) -> Array:
     return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
 
 
-def relative_error(actual: Array, expected: Array, quantised: bool = False) -> Array:
-    """Each element's error against its own size plus the tensor's typical size; inf for a stray NaN or inf.
+def _scale(size: Array, quantised: bool) -> float:
+    """A tensor's typical magnitude. A quantised one has one step for all its elements, which its largest sets."""
+    if quantised:
+        return float(size[np.isfinite(size)].max(initial=SMALLEST_SCALE))
+    sample = size[:: 1 + size.size // 10_007]
+    sample = sample[np.isfinite(sample) & (sample > 0)]
+    # The lower quartile, so that a mask of -1e38 over half of a tensor does not excuse the rest.
+    return max(float(np.sort(sample)[sample.size // 4]) if sample.size else 0.0, SMALLEST_SCALE)
 
-    A quantised tensor has one step for all its elements, so there it is against the largest.
-    """
+
+def relative_error(actual: Array, expected: Array, quantised: bool = False) -> Array:
+    """Each element's error against its own size plus the tensor's scale; inf for a stray NaN or inf."""
     got, want = _widened(actual).ravel(), _widened(expected).ravel()
     with np.errstate(all="ignore"):
         size = np.abs(want)
-        sample = size[:: 1 + size.size // 10_007]
-        sample = sample[np.isfinite(sample) & (sample > 0)]
-        # The lower quartile, so that a mask of -1e38 over half of a tensor does not excuse the rest.
-        typical = float(np.sort(sample)[sample.size // 4]) if sample.size else 0.0
-        scale = (
-            size[np.isfinite(size)].max(initial=SMALLEST_SCALE) if quantised else size + max(typical, SMALLEST_SCALE)
-        )
-        error: Array = np.abs(got - want) / scale
+        error: Array = np.abs(got - want) / ((0 if quantised else size) + _scale(size, quantised))
     odd = ~np.isfinite(error)
     if odd.any():
         got, want = got[odd], want[odd]
@@ -75,16 +76,32 @@ def relative_error(actual: Array, expected: Array, quantised: bool = False) -> A
     return error
 
 
-def _float_excess(actual: Array, expected: Array, nudged: Sequence[Array], precision: str) -> Array:
+def _allowed(expected: Array, nudged: Sequence[Array], precision: str) -> tuple[float, Array]:
+    """The relative error allowed, and the elements on the edge of overflow or of a function's domain."""
     own = expected.real.dtype.name if expected.dtype.kind == "c" else expected.dtype.name
-    floor, quantised = max(FLOORS.get(own, OTHER_FLOAT_FLOOR), FLOORS[precision]), precision == "quantised"
-    error, noise = relative_error(actual, expected, quantised), 0.0
+    allowed = max(FLOORS.get(own, OTHER_FLOAT_FLOOR), FLOORS[precision])
+    on_the_edge = np.zeros(expected.size * (1 + (expected.dtype.kind == "c")), bool)
     for probe in nudged:
-        moved = relative_error(probe, expected, quantised)
+        moved = relative_error(probe, expected, precision == QUANTISED)
         finite = np.isfinite(moved)
-        noise = max(noise, float(moved[finite].max(initial=0)))
-        error[~finite] = 0  # on the edge of overflow or of a function's domain
-    return error / max(floor, SAFETY * noise)
+        allowed = max(allowed, SAFETY * float(moved[finite].max(initial=0)))
+        on_the_edge |= ~finite
+    return allowed, on_the_edge
+
+
+def tolerance(expected: Array, nudged: Sequence[Array], precision: str, settings: Settings) -> tuple[float, float]:
+    """What `compare` allows a floating-point output, as `rtol` and `atol`."""
+    if settings.rtol is not None or settings.atol is not None:
+        return settings.rtol or 0, settings.atol or 0
+    allowed, quantised = _allowed(expected, nudged, precision)[0], precision == QUANTISED
+    return 0 if quantised else allowed, allowed * _scale(np.abs(_widened(expected).ravel()), quantised)
+
+
+def _float_excess(actual: Array, expected: Array, nudged: Sequence[Array], precision: str) -> Array:
+    allowed, on_the_edge = _allowed(expected, nudged, precision)
+    error = relative_error(actual, expected, precision == QUANTISED)
+    error[on_the_edge] = 0
+    return error / allowed
 
 
 def _exact_excess(actual: Array, expected: Array, nudged: Sequence[Array]) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Fallback, Runner, Unavailable, stage
+from nnrepro.runners.interface import Fallback, Runner, Unavailable, plainly, stage
 
 
 def prepare(kind: str) -> None:
@@ -22,25 +22,37 @@ def prepare(kind: str) -> None:
     torch._dynamo.config.suppress_errors = False
 
 
+@plainly(lambda: None)
+def _forget_results() -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("inductor")
+
+
+def _on_gpu(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    import torch
+
+    def run(*inputs: Any) -> Any:
+        moved = [tensor.cuda() for tensor in inputs]
+        outputs = compiled(*moved)
+        for tensor, after in zip(inputs, moved):
+            if not torch.equal(tensor, after.cpu()):
+                tensor.copy_(after)
+        return outputs
+
+    return run
+
+
 def compile_torch(module: Any, inputs: tuple[Any, ...], device: str) -> Callable[..., Any]:
     import torch
 
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("inductor")
+    _forget_results()
     if device == "cuda":
         if not torch.cuda.is_available():
             raise Unavailable("device=cuda needs a GPU and a CUDA build of torch, and there is none here")
         torch.backends.cudnn.allow_tf32 = False
-        module = module.to(device)
-    compiled = torch.compile(module, backend="inductor", fullgraph=True, dynamic=False)
-
-    def run(*inputs: Any) -> Any:
-        moved = [tensor.to(device) for tensor in inputs]
-        outputs = compiled(*moved)
-        for tensor, after in zip(inputs, moved):
-            if after is not tensor and not torch.equal(tensor, after.cpu()):
-                tensor.copy_(after)
-        return outputs
-
+        module = module.cuda()
+    run: Callable[..., Any] = torch.compile(module, backend="inductor", fullgraph=True, dynamic=False)
+    if device == "cuda":
+        run = _on_gpu(run)
     # The first call both compiles and runs.
     stage("compile")
     torch._dynamo.callback.on_compile_end(lambda *_: stage("run"))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import subprocess
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Runner, stage
+from nnrepro.runners.interface import Runner, plainly, stage
 
-FLAGS = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
-FLAGS += ["--iree-input-demote-f64-to-f32=false"]
+FLAGS = "--iree-hal-target-backends=llvm-cpu --iree-llvmcpu-target-cpu=host --iree-input-demote-f64-to-f32=false"
 
 
 def prepare(kind: str) -> None:
@@ -25,23 +24,28 @@ def prepare(kind: str) -> None:
         import iree.compiler.tools.import_onnx.__main__  # noqa: F401
 
 
-def _compile(dtypes: list[Any]) -> Callable[[list[Any]], list[Any]]:
+@plainly(lambda arrays, dtypes: arrays)
+def _with_signs(arrays: list[Any], dtypes: list[str]) -> list[Any]:
+    """IREE's integers have no sign: uint8 comes back as int8."""
+    unsigned = {index for index, dtype in enumerate(dtypes) if dtype.startswith("uint")}
+    return [a.view(f"u{a.itemsize}") if i in unsigned and a.dtype.kind == "i" else a for i, a in enumerate(arrays)]
+
+
+def _compile(dtypes: list[str]) -> Callable[[list[Any]], list[Any]]:
     import iree.runtime
     import numpy as np
     from iree.compiler.tools.binaries import find_tool
 
     stage("compile")
-    subprocess.run([find_tool("iree-compile"), "model.mlir", *FLAGS, "-o", "model.vmfb"], check=True)
+    subprocess.run([find_tool("iree-compile"), "model.mlir", *FLAGS.split(), "-o", "model.vmfb"], check=True)
     stage("run")
     module = iree.runtime.load_vm_flatbuffer_file("model.vmfb", driver="local-task")
     names = [name for name in module.vm_module.function_names if not name.startswith("__") and "$" not in name]
 
     def run(arrays: list[Any]) -> list[Any]:
         results = module[names[0]](*arrays)
-        results = [np.array(r.to_host()) for r in (results if isinstance(results, (tuple, list)) else [results])]
-        # IREE's integers have no sign: uint8 comes back as int8.
-        unsigned = {index for index, dtype in enumerate(dtypes) if str(dtype).startswith("uint")}
-        return [r.view(f"u{r.itemsize}") if i in unsigned and r.dtype.kind == "i" else r for i, r in enumerate(results)]
+        results = results if isinstance(results, (tuple, list)) else [results]
+        return _with_signs([np.array(result.to_host()) for result in results], dtypes)
 
     return run
 

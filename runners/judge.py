@@ -124,20 +124,23 @@ class Judge:
     def _check_torch(self, fragment: TorchFragment, compiler: Compiler, settings: Settings) -> Verdict:
         return self._run_torch(fragment, compiler, settings)[0]
 
+    def exported(self, fragment: TorchFragment, settings: Settings, path: Path) -> OnnxFragment:
+        """Export to `path` in our own environment, and see that the export is right."""
+        unlimited = replace(settings, timeout=None, memory=None)
+        export, expected = self._run_torch(fragment, parse_compiler("torch-onnx"), unlimited, ours=True, path=str(path))
+        if export.outcome is not Outcome.PASS:
+            raise NoVerdict(
+                "the export to ONNX fails before the compiler is reached "
+                f"({export.outcome}: {one_line(export.message, 120)}); see it with -c torch-onnx"
+            )
+        model, arrays = read_model(path), expected.torch["before"]
+        return OnnxFragment(
+            path, model, {value.name: arrays[input_position(value.name)] for value in fed_inputs(model)}
+        )
+
     def _check_exported(self, fragment: TorchFragment, compiler: Compiler, settings: Settings) -> Verdict:
-        """Export in our own environment, see that the export is right, and judge the ONNX model."""
         with tempfile.TemporaryDirectory(prefix="nnrepro-") as folder:
-            path, exporter = Path(folder, "model.onnx"), parse_compiler("torch-onnx")
-            unlimited = replace(settings, timeout=None, memory=None)
-            export, expected = self._run_torch(fragment, exporter, unlimited, ours=True, path=str(path))
-            if export.outcome is not Outcome.PASS:
-                raise NoVerdict(
-                    f"the export to ONNX fails before {compiler.name} is reached "
-                    f"({export.outcome}: {one_line(export.message, 120)}); see it with -c torch-onnx"
-                )
-            model, arrays = read_model(path), expected.torch["before"]
-            inputs = {value.name: arrays[input_position(value.name)] for value in fed_inputs(model)}
-            return self._check_onnx(OnnxFragment(path, model, inputs), compiler, settings)
+            return self._check_onnx(self.exported(fragment, settings, Path(folder, "model.onnx")), compiler, settings)
 
 
 def _refuse_if_lost_in_transfer(verdict: Verdict, arrays: list[Array]) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Fallback, Runner, Unavailable, stage
+from nnrepro.runners.interface import Fallback, Runner, Unavailable, plainly, stage
 
 
 def prepare(kind: str) -> None:
     import onnxruntime  # noqa: F401
 
 
-def compile_onnx(path: str, inputs: dict[str, Any], provider: str) -> Callable[..., Any]:
+def _session_on(provider: str, path: str) -> Any:
     import onnxruntime as ort
 
     available = {name.lower().replace("executionprovider", ""): name for name in ort.get_available_providers()}
@@ -21,7 +21,6 @@ def compile_onnx(path: str, inputs: dict[str, Any], provider: str) -> Callable[.
     options = ort.SessionOptions()
     if chosen != "CPUExecutionProvider":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    stage("compile")
     try:
         session = ort.InferenceSession(path, options, providers=[chosen], enable_fallback=0)
     except Exception as error:
@@ -30,9 +29,21 @@ def compile_onnx(path: str, inputs: dict[str, Any], provider: str) -> Callable[.
         raise
     if chosen not in session.get_providers():
         raise Fallback(f"{chosen} did not load, and the session runs on the CPU")
+    return session
+
+
+def compile_onnx(path: str, inputs: dict[str, Any], provider: str) -> Callable[..., Any]:
+    import onnxruntime as ort
+
+    stage("compile")
+    if provider == "cpu":
+        session = ort.InferenceSession(path, providers=["CPUExecutionProvider"], enable_fallback=0)
+    else:
+        session = _session_on(provider, path)
     return lambda inputs: run_session(session, inputs)
 
 
+@plainly(lambda session, inputs: session.run(None, inputs))
 def run_session(session: Any, inputs: dict[str, Any]) -> Any:
     """`session.run`, also for the dtypes that NumPy has only through ml_dtypes."""
     import ctypes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Runner, stage
+from nnrepro.runners.interface import Runner, plainly, stage
 
 
 def prepare(kind: str) -> None:
@@ -23,28 +23,26 @@ def _compile(model: Any) -> Callable[[list[Any]], list[Any]]:
     stage("compile")
     # Left alone, the CPU plugin computes in bfloat16 where the hardware has it.
     compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-
-    def run(arrays: list[Any]) -> list[Any]:
-        results = compiled([_tensor(array) for array in arrays]).to_tuple()
-        return [_typed(array, port) for array, port in zip(results, compiled.outputs)]
-
-    return run
+    return lambda arrays: _arrays(compiled(_tensors(arrays)), compiled.outputs)
 
 
-def _tensor(array: Any) -> Any:
+@plainly(lambda arrays: arrays)
+def _tensors(arrays: list[Any]) -> list[Any]:
     import openvino as ov
 
-    if array.dtype.name == "bfloat16":
-        return ov.Tensor(array.view("float16"), array.shape, ov.Type.bf16)
-    return array.astype(str) if array.dtype.kind == "O" else array
+    arrays = [array.astype(str) if array.dtype.kind == "O" else array for array in arrays]
+    return [ov.Tensor(a.view("float16"), a.shape, ov.Type.bf16) if a.dtype.name == "bfloat16" else a for a in arrays]
 
 
-def _typed(array: Any, port: Any) -> Any:
-    if port.get_element_type().get_type_name() != "bf16":
-        return array
-    import ml_dtypes
+@plainly(lambda results, ports: results.to_tuple())
+def _arrays(results: Any, ports: list[Any]) -> list[Any]:
+    arrays = list(results.to_tuple())
+    for index, port in enumerate(ports):
+        if port.get_element_type().get_type_name() == "bf16":
+            import ml_dtypes
 
-    return array.view(ml_dtypes.bfloat16)
+            arrays[index] = arrays[index].view(ml_dtypes.bfloat16)
+    return arrays
 
 
 def compile_onnx(path: str, inputs: dict[str, Any]) -> Callable[..., Any]:

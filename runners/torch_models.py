@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import random
 import sys
@@ -13,6 +14,7 @@ from typing import Any, Callable, Iterator
 import numpy as np
 import torch
 
+from nnrepro.runners.interface import plainly
 from nnrepro.runners.wire import Raw, named_dtype
 
 
@@ -41,6 +43,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return value
 
 
+@plainly(lambda value: torch.utils._pytree.tree_leaves(value))
 def tensors_in(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     map_tensors(value, found.append)
@@ -143,14 +146,29 @@ def _read(path: str, function: str) -> tuple[Any, tuple[Any, ...], dict[str, Any
     return program.module(), args, kwargs
 
 
-def _given_inputs(model: Any, own: list[torch.Tensor], given: dict[str, Any]) -> list[torch.Tensor]:
-    names = list(given)
-    if schema := getattr(getattr(model, "forward", None), "schema", None):  # TorchScript knows its names
-        declared = [argument.name for argument in schema.arguments[1:]]
-        names = sorted(names, key=declared.index) if set(names) <= set(declared) else names
+def _input_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """The arguments that are tensors, as far as they have names."""
+    forward = getattr(model, "forward", model)
+    if schema := getattr(forward, "schema", None):  # TorchScript
+        return [argument.name for argument in schema.arguments[1:]]
+    try:
+        positional = list(inspect.signature(forward).parameters)
+    except (TypeError, ValueError):
+        positional = []
+    return [name for name, value in (*zip(positional, args), *kwargs.items()) if isinstance(value, torch.Tensor)]
+
+
+def _from_array(array: Any) -> torch.Tensor:
+    if array.dtype.isbuiltin == 2 and hasattr(torch, array.dtype.name):  # bfloat16 and the like
+        return torch.from_numpy(np.array(array).view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(np.array(array))
+
+
+def _given_inputs(declared: list[str], own: list[torch.Tensor], given: dict[str, Any]) -> list[torch.Tensor]:
+    names = sorted(given, key=declared.index) if set(given) <= set(declared) else list(given)
     if own and len(own) != len(names):
         raise BadModel(f"the model takes {len(own)} input tensors, not {len(names)}; give one for each, in order")
-    return [torch.from_numpy(np.array(given[name])) for name in names]
+    return [_from_array(given[name]) for name in names]
 
 
 def load(
@@ -158,9 +176,12 @@ def load(
 ) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
     """The model in a file as a module that takes positional tensors, and those tensors."""
     model, args, kwargs = _read(path, function)
-    tensors = tensors_in((args, kwargs))
+    try:
+        tensors = tensors_in((args, kwargs))
+    except RecursionError:
+        raise BadModel(f"the inputs of {path} nest too deeply, or hold themselves; flatten them") from None
     if inputs is not None:
-        tensors = _given_inputs(model, tensors, inputs)
+        tensors = _given_inputs(_input_names(model, args, kwargs), tensors, inputs)
         args = args if args or kwargs else tuple(tensors)
     is_flat = not kwargs and all(isinstance(argument, torch.Tensor) for argument in args)
     if adapt or not is_flat or not isinstance(model, torch.nn.Module):
@@ -201,6 +222,7 @@ def to_array(tensor: torch.Tensor) -> Any:
         return Raw(dtype_name(tensor), tuple(tensor.shape), tensor.view(bits).numpy().copy())
 
 
+@plainly(lambda tensor: tensor.detach().cpu().numpy().copy())
 def to_numpy(tensor: torch.Tensor) -> Any:
     """Like `to_array`, but always a NumPy array, which for bfloat16 needs ml_dtypes."""
     array = to_array(tensor)

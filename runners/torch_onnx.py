@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Runner, Unsupported, stage
+from nnrepro.runners.interface import Runner, Unsupported, plainly, stage
 
 OPSET = 18
 
@@ -22,9 +22,20 @@ def prepare(kind: str) -> None:
         import torch.onnx._internal.exporter._compat  # noqa: F401
 
 
-def compile_torch(module: Any, inputs: tuple[Any, ...], dynamo: bool, path: str = "model.onnx") -> Callable[..., Any]:
+@plainly(lambda dynamo: {"dynamo": dynamo, "opset_version": OPSET})
+def _flags(dynamo: bool) -> dict[str, Any]:
     import inspect
 
+    import torch
+
+    if "dynamo" in inspect.signature(torch.onnx.export).parameters:
+        return {"dynamo": dynamo, "opset_version": OPSET}
+    if dynamo:
+        raise Unsupported("dynamo=true")
+    return {"opset_version": 13}
+
+
+def compile_torch(module: Any, inputs: tuple[Any, ...], dynamo: bool, path: str = "model.onnx") -> Callable[..., Any]:
     import onnxruntime as ort
     import torch
 
@@ -32,23 +43,15 @@ def compile_torch(module: Any, inputs: tuple[Any, ...], dynamo: bool, path: str 
     from nnrepro.runners.torch_models import to_numpy
 
     names = [f"input_{position}" for position in range(len(inputs))]
-    has_both = "dynamo" in inspect.signature(torch.onnx.export).parameters
-    if dynamo and not has_both:
-        raise Unsupported("dynamo=true")
-    flags: dict[str, Any] = {"dynamo": dynamo, "opset_version": OPSET} if has_both else {"opset_version": 13}
     stage("compile")
-    torch.onnx.export(module, inputs, path, input_names=names, verbose=False, **flags)
+    torch.onnx.export(module, inputs, path, input_names=names, verbose=False, **_flags(dynamo))
     stage("run")
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-    def run(*inputs: Any) -> Any:
-        # The legacy exporter drops unused inputs, and either may add a suffix to a mutated one's name.
-        ports = [port.name for port in session.get_inputs()]
-        return run_session(session, {port: to_numpy(inputs[input_position(port)]) for port in ports})
-
-    return run
+    # The legacy exporter drops unused inputs, and either may add a suffix to a mutated one's name.
+    positions = {port.name: input_position(port.name) for port in session.get_inputs()}
+    return lambda *inputs: run_session(session, {name: to_numpy(inputs[i]) for name, i in positions.items()})
 
 
 def input_position(name: str) -> int:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from nnrepro.cli import add, bisect, check, compilers, diff, reduce, report, run
+from nnrepro.cli import add, bisect, bundle, check, compilers, diff, reduce, report, run
 from nnrepro.errors import InputError, NothingToReduce
 from nnrepro.text import one_line
 
@@ -24,6 +24,7 @@ app.command()(add.add)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run.run)
 app.command()(report.report)
 app.command()(diff.diff)
+app.command()(bundle.bundle)
 app.command()(bisect.bisect)
 
 INTERRUPTED = 130

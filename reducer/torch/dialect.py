@@ -14,13 +14,14 @@ import torch
 
 from nnrepro.compare import Array
 from nnrepro.files import write_npz
+from nnrepro.formatting import formatted
 from nnrepro.fragment import Fragment, TorchFragment
 from nnrepro.reducer.dialect import Convolution, Knob, Misfit, Spec
 from nnrepro.reducer.graph import Fill, Graph, Node, Source, Trace
 from nnrepro.reducer.store import Store
 from nnrepro.reducer.torch import layers
 from nnrepro.reducer.torch.calls import PLAIN_OPS, Call, Ref, execute, memory_order, to_tensor, torch_dtype, with_call
-from nnrepro.reducer.torch.printer import Style, formatted, plain_array, print_model, source_names
+from nnrepro.reducer.torch.printer import Style, plain_array, print_model, source_names
 from nnrepro.runners.references import Invalid
 from nnrepro.runners.torch_models import dtype_name, to_numpy
 from nnrepro.runners.wire import named_dtype

@@ -11,10 +11,11 @@ import torch
 
 from nnrepro.compare import Array
 from nnrepro.files import write_npz
+from nnrepro.formatting import formatted
 from nnrepro.fragment import TorchFragment
 from nnrepro.reducer.torch.calls import Unprintable, literal, map_leaves
 from nnrepro.reducer.torch.capture import quietly
-from nnrepro.reducer.torch.printer import formatted, plain_array
+from nnrepro.reducer.torch.printer import plain_array
 from nnrepro.reducer.torch.record import record
 from nnrepro.reducer.torch.statements import called, expression
 from nnrepro.runners import torch_models

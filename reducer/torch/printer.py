@@ -3,8 +3,6 @@
 import ast
 import inspect
 import re
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -179,9 +177,3 @@ def print_model(graph: Graph, style: Style, load: Callable[[str, Array], str], h
     code = f"{header}\n\n\n{code}" if header and "DATA" in code else code
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<![.\w]){name}\.", code)]
     return "\n".join([*imports, "from torch import nn", "", "", code])
-
-
-def formatted(code: str) -> str:
-    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length=100", "-"]
-    done = subprocess.run(command, input=code, capture_output=True, encoding="utf-8", check=False)
-    return done.stdout if done.returncode == 0 else code

@@ -1,0 +1,86 @@
+"""Bundles every measured failure of the corpus, in an environment without nnrepro.
+
+Each script has to fail there, and to exit 0 on every release that is recorded as passing.
+
+    python benchmarks/repros.py OUTPUT [PATTERN]    # PATTERN selects by "entry compiler"
+"""
+
+import re
+import site
+import statistics
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+from nnrepro.corpus.entry import BUILT_IN, Entry, Failure, entry_folders, load_entry
+from nnrepro.errors import InputError, NoVerdict
+from nnrepro.reports.bundle.making import SCRIPT, NotReproduced, make_bundle
+from nnrepro.runners.judge import Judge
+from nnrepro.runners.registry import installed_releases, interpreter_for, parse_compiler
+from nnrepro.runners.workers import Workers
+
+
+def without_nnrepro(folder: Path) -> str:
+    """It borrows our packages, but not the hook by which an editable nnrepro is found."""
+    venv.create(folder, symlinks=True)
+    next(folder.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    python = str(folder / "bin" / "python")
+    if subprocess.run([python, "-c", "import nnrepro"], cwd=folder, capture_output=True).returncode == 0:
+        sys.exit("nnrepro is importable there; install it editable")
+    return python
+
+
+def pinned(compiler: str, release: str) -> str:
+    name, colon, options = compiler.partition(":")
+    return f"{name}=={release}{colon}{options}"
+
+
+def try_one(entry: Entry, failure: Failure, bare: Judge, others: Judge, folder: Path) -> tuple[int, dict[str, int]]:
+    """The script's lines, and its exit status on each release that passes."""
+    ours = installed_releases()[failure.compiler.partition(":")[0]]
+    is_ours = ours and failure.covers(ours)
+    compiler = parse_compiler(failure.compiler if is_ours else pinned(failure.compiler, failure.measured_on[-1]))
+    bundle = make_bundle(entry, failure.twin, compiler, entry.settings, bare if is_ours else others)
+    if bundle.case.verdict is None:
+        raise NotReproduced("not verified")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in bundle.files.items():
+        (folder / name).write_bytes(content)
+    statuses = {}
+    for release in [] if failure.twin else entry.record.passes.get(failure.compiler, []):
+        python = interpreter_for(parse_compiler(pinned(failure.compiler, release)), None) or bare.workers.python
+        statuses[release] = subprocess.run([str(python), SCRIPT], cwd=folder, capture_output=True).returncode
+    return bundle.files[SCRIPT].count(b"\n"), statuses
+
+
+def main(output: Path, pattern: str) -> int:
+    lengths, fixed, problems = [], [], 0
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Judge(Workers(without_nnrepro(Path(scratch)))) as bare,
+        Judge() as others,
+    ):
+        for entry in map(load_entry, entry_folders(BUILT_IN)):
+            for number, failure in enumerate(entry.record.failures):
+                label = f"{entry.name} {failure.compiler}" + " twin" * failure.twin
+                if failure.evidence != "measured" or not re.search(pattern, label):
+                    continue
+                try:
+                    lines, statuses = try_one(entry, failure, bare, others, output / f"{entry.name}-{number}")
+                except (InputError, NoVerdict, NotReproduced) as error:
+                    problems += 1
+                    print(f"PROBLEM {label}: {error}", flush=True)
+                    continue
+                lengths.append(lines)
+                fixed += statuses.values()
+                print(f"{'PROBLEM ' * any(statuses.values())}{label}: {lines} lines {statuses or ''}", flush=True)
+    print(f"{len(lengths)} of {len(lengths) + problems} scripts fail the same way")
+    print(f"{fixed.count(0)} of {len(fixed)} runs on a passing release exit 0")
+    print(f"lines: median {statistics.median(lengths or [0])}, most {max(lengths, default=0)}")
+    return int(problems > 0 or any(fixed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).absolute(), "".join(sys.argv[2:3])))

@@ -1,0 +1,74 @@
+"""Takes what identifies a person or a machine out of text that is meant for a public tracker."""
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_COMMON = {"root", "user", "admin", "ubuntu", "runner", "localhost", "host", "main", "model", "build", "self", "test"}
+"""These name nobody, and are ordinary words in logs and code."""
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.I)
+_PART = r"[^\s/\\'\"`:,;()\[\]<>]+"
+_INSTALLED = re.compile(rf"(?:/{_PART})+/(?=(?:site|dist)-packages/)|(?:/{_PART})+/lib/(?=python3[\d.]*/)")
+_HOMES = rf"(?:/home|/Users|[A-Za-z]:\\+Users)[/\\]+{_PART}"
+
+
+def _whole(text: str) -> str:
+    return rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
+
+
+def _is_telling(name: str, value: str) -> bool:
+    """Short values, plain words and numbers occur in any log by chance."""
+    if _SECRET.search(name):
+        return len(value) >= 6
+    return len(value) >= 8 and not re.fullmatch(r"[A-Za-z_]+|[\d.]+|/(usr/)?s?bin/\w+", value)
+
+
+class Scrubber:
+    def __init__(self, folders: Iterable[Path] = (), keep: Iterable[str] = ()) -> None:
+        """`folders` are private, as are the home and working ones. `keep` are words that have to stay."""
+        own = [Path.home(), Path.cwd(), Path(tempfile.gettempdir()), Path(sys.prefix), Path(__file__).parents[2]]
+        private = {str(spelling) for folder in (*own, *folders) for spelling in (folder.absolute(), folder.resolve())}
+        prefixes = [re.escape(folder) for folder in sorted(private - {"/", "/usr"}, key=len, reverse=True)]
+        self._paths = re.compile(rf"(?<![\w.])(?:{'|'.join([*prefixes, _HOMES])})(?![\w-])(?:[/\\]+({_PART}))*")
+        words = {value: "redacted" for name, value in os.environ.items() if _is_telling(name, value)}
+        host = socket.gethostname()
+        words |= dict.fromkeys((host, host.partition(".")[0]), "host")
+        users = [Path.home().name, os.environ.get("SUDO_USER", "")]
+        with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+            users.append(getpass.getuser())
+        words |= dict.fromkeys(users, "user")
+        kept = _COMMON | set(keep)
+        ordered = sorted((word for word in words if len(word) > 2 and word not in kept), key=len, reverse=True)
+        self._words = [(re.compile(_whole(word)), words[word]) for word in ordered]
+        names = "|".join(map(re.escape, (name for name in os.environ if name.isupper() and len(name) > 2)))
+        self._assignments = re.compile(rf"\b(?:{names or 'HOME'})=[^\s'\"]+")
+
+    def __call__(self, text: str) -> str:
+        text = self._assignments.sub("VARIABLE=redacted", text)
+        text = _INSTALLED.sub(".../", text)
+        text = self._paths.sub(lambda path: f".../{path[1] or ''}", text)
+        for pattern, replacement in self._words:
+            text = pattern.sub(replacement, text)
+        return text
+
+    def onnx(self, message: Any) -> None:
+        """In place. Exporters put stack traces into the free-text fields, so those go altogether."""
+        for field, value in message.ListFields():
+            is_one = isinstance(value, str) or hasattr(value, "ListFields")
+            if field.name in ("doc_string", "metadata_props", "training_info"):
+                message.ClearField(field.name)
+            elif field.message_type:
+                for inner in [value] if is_one else value:
+                    self.onnx(inner)
+            elif field.type == field.TYPE_STRING and field.name != "op_type":
+                if is_one:
+                    setattr(message, field.name, self(value))
+                else:
+                    value[:] = map(self, list(value))
