@@ -11,6 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from nnrepro import limits
 from nnrepro.corpus.formats import require_version, validation_message
 from nnrepro.errors import InputError, unknown
 from nnrepro.runners.registry import canonical
@@ -170,12 +171,18 @@ def load_entry(folder: Path) -> Entry:
     path = folder / FILE
     if not path.is_file():
         raise InputError(f"{folder} has no {FILE}; give an entry's folder, or one that `nnrepro reduce` wrote")
+    limits.require_size(path, path.stat().st_size, limits.ENTRY_BYTES, "keep logs and data in other files")
     try:
-        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if any(line.count(".") > limits.TOML_DOTS for line in text.split("\n")):
+            raise RecursionError  # dotted keys nest too, and cost the parser the square of their length
+        data = tomllib.loads(text)
         require_version(path, data, FORMAT)
         record = Record.model_validate(data)
     except ValidationError as error:
         raise InputError(validation_message(path, error, Record)) from error
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply to be an entry; fix it") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {one_line(error)}; fix it") from error
     model = next((folder / name for name in MODEL_FILES if (folder / name).is_file()), None)

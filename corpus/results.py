@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from nnrepro import limits
 from nnrepro.corpus.expectations import Status
 from nnrepro.corpus.formats import require_version, validation_message
 from nnrepro.errors import InputError
@@ -70,6 +71,7 @@ def write_results(path: Path, results: list[Result]) -> None:
 
 def read_results(path: Path) -> Results:
     require_content(path)
+    limits.require_size(path, path.stat().st_size, limits.TEXT_BYTES, "run fewer entries for each file")
     try:
         data = json.loads(path.read_bytes())
         require_version(path, data, FORMAT)

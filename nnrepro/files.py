@@ -9,11 +9,13 @@ import numpy as np
 
 from nnrepro.compare import Array
 from nnrepro.errors import InputError
-from nnrepro.text import one_line
+from nnrepro.npy_files import unpack_npz
 
 
 def require_content(path: Path) -> bytes:
     """Refuse the usual results of a failed download, and return the file's first bytes."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder, a pipe or a device; give a plain file")
     if not path.is_file():
         raise InputError(f"{path}: no such file; check the path")
     with path.open("rb") as file:
@@ -29,16 +31,8 @@ def require_content(path: Path) -> bytes:
 
 def read_npz(path: Path) -> dict[str, Array]:
     require_content(path)
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not a whole .npz file; save it with numpy.savez(path, NAME=array)")
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = {name: archive[name] for name in archive.files}
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: {one_line(error)}; save plain arrays with numpy.savez") from error
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise InputError(f"{path} holds more than arrays; save it with numpy.savez(path, NAME=array)")
-    return arrays
+    with path.open("rb") as file:
+        return unpack_npz(file, str(path))
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

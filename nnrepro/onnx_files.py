@@ -9,11 +9,12 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
+from nnrepro import limits
 from nnrepro.errors import InputError
 from nnrepro.files import require_content
 from nnrepro.text import one_line
 
-MOST_TEXT_DEPTH = 100
+Stored = onnx.TensorProto | onnx.SparseTensorProto
 _BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|#[^\n]*|([{(])|([})])', re.DOTALL)
 
 
@@ -21,48 +22,40 @@ def parse_text(text: str) -> onnx.ModelProto:
     """Raises `ValueError` for anything but ONNX text."""
     # ONNX's parser recurses without a bound, and would take the process down with it.
     steps = (1 if found[1] else -1 if found[2] else 0 for found in _BRACKET.finditer(text))
-    if max(accumulate(steps), default=0) > MOST_TEXT_DEPTH:
-        raise ValueError(f"brackets nest more than {MOST_TEXT_DEPTH} deep")
+    if max(accumulate(steps), default=0) > limits.TEXT_BRACKETS:
+        raise ValueError(f"brackets nest more than {limits.TEXT_BRACKETS} deep")
     try:
         return onnx.parser.parse_model(text)
     except (onnx.parser.ParseError, DecodeError, IndexError, RuntimeError) as error:
-        raise ValueError(str(error)) from error
+        said = error.args[0] if error.args else error
+        raise ValueError(said.decode(errors="replace") if isinstance(said, bytes) else said) from error
+
+
+def too_deep(path: Path) -> InputError:
+    return InputError(f"{path} nests subgraphs or functions past the limit of {limits.NESTING}; flatten the model")
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The model in a `.onnx` or `.onnxtxt` file. External data is checked, but stays on disk."""
+    """The model in a `.onnx` or `.onnxtxt` file. External data stays on disk; `load_file` checks it."""
     require_content(path)
     if path.suffix.lower() == ".onnxtxt":
+        limits.require_size(path, path.stat().st_size, limits.TEXT_BYTES, "save it as .onnx")
         try:
             return parse_text(path.read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not text in UTF-8; save it as that, or name a binary model .onnx") from error
         except ValueError as error:
             raise InputError(f"{path} is not valid ONNX text; fix this: {one_line(error)}") from error
+    limits.require_size(path, path.stat().st_size, limits.ONNX_BYTES, "save its weights as external data")
     try:
         model = onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep(path) from error
         raise InputError(f"{path} is truncated or not an ONNX model; download or export it again") from error
     if not model.graph.output or not (model.opset_import or 0 < model.ir_version < 3):
         raise InputError(f"{path} is truncated, or has no outputs or opset; download or export it again")
-    for tensor in all_tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _require_external_data(path, tensor)
     return model
-
-
-def _require_external_data(path: Path, tensor: onnx.TensorProto) -> None:
-    where = {entry.key: entry.value for entry in tensor.external_data}
-    location = where.get("location", "")
-    if Path(location).is_absolute() or ".." in Path(location).parts:
-        raise InputError(f"{path}: external data {location!r} is outside the model's folder; move it there")
-    data = path.parent / location
-    if not data.is_file():
-        raise InputError(f"{path}: its external data file {location!r} is missing; put it beside the model")
-    if data.is_symlink() or data.stat().st_nlink > 1:
-        raise InputError(f"{data} is a link, which ONNX refuses as external data; copy the file there")
-    extent = [where.get("offset", "0"), where.get("length", "0")]
-    if not all(map(str.isdecimal, extent)) or data.stat().st_size < sum(map(int, extent)):
-        require_content(data)
-        raise InputError(f"{data} is truncated: it ends before tensor {tensor.name!r}; download it again")
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -85,12 +78,39 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from nested_nodes(function.node)
 
 
+def _stored(attributes: Iterable[onnx.AttributeProto]) -> Iterator[Stored]:
+    """By the fields that are set, whatever type the attribute claims to be."""
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            if field.name in ("t", "sparse_tensor"):
+                yield value
+            elif field.name in ("tensors", "sparse_tensors"):
+                yield from value
+            elif field.name in ("g", "graphs"):
+                yield from _stored_in([value] if field.name == "g" else value)
+
+
+def _stored_in(graphs: Iterable[onnx.GraphProto]) -> Iterator[Stored]:
+    for graph in graphs:
+        yield from graph.initializer
+        yield from graph.sparse_initializer
+        yield from _stored(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _all_stored(model: onnx.ModelProto) -> Iterator[Stored]:
+    yield from _stored_in([model.graph, *(g for t in model.training_info for g in (t.initialization, t.algorithm))])
+    for function in model.functions:
+        yield from _stored([*function.attribute_proto, *(a for node in function.node for a in node.attribute)])
+
+
+def sparse_tensors(model: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
+    return (each for each in _all_stored(model) if isinstance(each, onnx.SparseTensorProto))
+
+
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    for node in all_nodes(model):
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for graph in subgraphs(node):
-            yield from graph.initializer
+    """Wherever they are stored, starting with the main graph's initializers."""
+    for each in _all_stored(model):
+        yield from (each.values, each.indices) if isinstance(each, onnx.SparseTensorProto) else (each,)
 
 
 def all_names(model: onnx.ModelProto) -> set[str]:

@@ -1,6 +1,5 @@
 """Checks the inputs that a user gives for an ONNX model, or generates them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -8,13 +7,13 @@ from functools import cached_property
 import numpy as np
 import onnx
 
+from nnrepro import limits
 from nnrepro.compare import Array, is_float
 from nnrepro.errors import InputError, unknown
 from nnrepro.onnx_files import all_nodes, declared_shape, fed_inputs
 from nnrepro.text import shape_text
 
 DEFAULT_BATCH, DEFAULT_LENGTH, DEFAULT_IMAGE_SIDE = 1, 16, 64
-MOST_GENERATED_ELEMENTS = 1 << 31
 
 _CARRIES_VALUES = {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile"}
 _CARRIES_VALUES |= {"Transpose", "Unsqueeze"}
@@ -25,7 +24,10 @@ _INDEXES_CLASSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype[np.generic]:
     if not value.type.tensor_type.elem_type:
         raise InputError(f"input {value.name!r} is not a tensor; export the model with tensor inputs")
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+    except KeyError:
+        raise InputError(f"input {value.name!r} has a type that this ONNX lacks; upgrade onnx") from None
 
 
 def _require_fit(value: onnx.ValueInfoProto, shape: tuple[int, ...], source: str) -> None:
@@ -52,11 +54,18 @@ def checked_inputs(model: onnx.ModelProto, given: Mapping[str, Array], source: s
             array = array.view(dtype)
         elif array.dtype.kind == "U" and dtype.kind == "O":
             array = array.astype(object)
+        elif array.dtype.kind == "S" and dtype.kind == "O":
+            array = np.char.decode(array, "utf-8", "replace").astype(object)
         if array.dtype != dtype:
             raise InputError(f"{source}: {name!r} is {array.dtype}, but the model takes {dtype}; use astype")
         _require_fit(value, array.shape, source)
         inputs[name] = array
     return inputs
+
+
+def require_generable(shapes: Mapping[str, tuple[int, ...]]) -> None:
+    total = sum(limits.elements(f"input {name!r}", shape) for name, shape in shapes.items())
+    limits.require_inputs_fit("what the inputs take to generate", 8 * total)  # each is drawn in 64 bits
 
 
 def generated_inputs(
@@ -74,12 +83,12 @@ def generated_inputs(
         _require_fit(value, shape, "--shape")
         chosen[value.name] = shape
         symbols.update(zip(declared_shape(value) or (), shape, strict=False))
+    dtypes = {name: _dtype(value) for name, value in declared.items()}
+    chosen |= {name: _default_shape(value, symbols, tell) for name, value in declared.items() if name not in chosen}
+    require_generable(chosen)
     rng, uses, inputs = np.random.RandomState(seed), _Uses(model), {}
-    for name, value in declared.items():
-        dtype = _dtype(value)
-        shape = chosen[name] if name in chosen else _default_shape(value, symbols, tell)
-        if math.prod(shape) > MOST_GENERATED_ELEMENTS:
-            raise InputError(f"input {name!r} of {shape_text(shape)} is too large to generate; pass --inputs")
+    for name, dtype in dtypes.items():
+        shape = chosen[name]
         if is_float(np.empty(0, dtype)):
             array = np.asarray(rng.random_sample(shape))
         elif dtype.kind == "O":

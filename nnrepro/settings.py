@@ -10,6 +10,11 @@ from nnrepro.errors import InputError
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_MEMORY_SHARE = 0.75
+_SIZES = r"\d{1,18}(?:(?:\s*[xX,*\u00d7]\s*|\s+)\d{1,18})*"
+_SHAPE = re.compile(
+    rf"(?:(?P<name>.*?)(?:[=:]\s*|(?=\[)))??(?P<sizes>{_SIZES}|[\[(]\s*(?:{_SIZES}\s*,?\s*)?[\])]|scalar)", re.DOTALL
+)
+_NEXT_INPUT = re.compile(r"(?<=[\d\])]),\s*(?=[^\d\s\])][^,]*[=:\[])")
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ def parse_size(text: str | int | None) -> int | None:
     """`512M`, `4GB` or `1.5GiB` in bytes."""
     if not isinstance(text, str):
         return text
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.I)
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.I)
     size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
     if size < 1 << 20:
         raise InputError(f"--memory {text!r} is not a size of 1M or more; write it like 512M or 4G")
@@ -56,12 +61,15 @@ def parse_size(text: str | int | None) -> int | None:
 
 
 def parse_shapes(flags: list[str]) -> dict[str, tuple[int, ...]]:
-    """`NAME=1x16` flags. A shape with no name is keyed by its position."""
-    shapes = {}
-    for position, flag in enumerate(flags):
-        name, _, dims = flag.rpartition("=")
-        sizes = re.split(r"\s*[xX,\u00d7]\s*", dims.strip(" []()"))
-        if not all(size.isdecimal() for size in sizes):
-            raise InputError(f"--shape {flag!r} is not a shape; write it like NAME=1x3x224x224")
-        shapes[name or str(position)] = tuple(map(int, sizes))
+    """`NAME=1x16` flags, also as trtexec, Polygraphy or OpenVINO spell them. One with no name is keyed by its place."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for flag in flags:
+        for part in _NEXT_INPUT.split(flag):
+            match = _SHAPE.fullmatch(part.strip())
+            if not match:
+                raise InputError(f"--shape {flag!r} is not a shape; write it like NAME=1x3x224x224")
+            name = (match["name"] or "").strip() or str(len(shapes))
+            if name in shapes:
+                raise InputError(f"--shape gives {name!r} twice; give each input once")
+            shapes[name] = tuple(map(int, re.findall(r"\d+", match["sizes"])))
     return shapes

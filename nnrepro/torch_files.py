@@ -3,6 +3,7 @@
 import zipfile
 from pathlib import Path
 
+from nnrepro import limits
 from nnrepro.errors import InputError
 from nnrepro.files import require_content
 
@@ -25,9 +26,13 @@ def require_model_archive(path: Path) -> None:
         raise InputError(f"{path} is a pickled checkpoint or state dict, not a TorchScript model; {_RECIPE}")
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {name.partition("/")[2] or name for name in archive.namelist()}
-    except zipfile.BadZipFile as error:
+            listed = archive.infolist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise InputError(f"{path} is truncated or not a PyTorch file; download or save it again") from error
+    limits.require_few_members(path, len(listed))
+    most = max(limits.FREE_EXPANSION_BYTES, limits.EXPANSION * path.stat().st_size)
+    limits.require_size(f"{path}, unpacked,", sum(member.file_size for member in listed), most, "save it again")
+    members = {member.filename.partition("/")[2] or member.filename for member in listed}
     if "constants.pkl" in members:
         found, suffix = "a TorchScript model", ".pt"
     elif members & {"archive_format", "serialized_exported_program.json"}:

@@ -21,7 +21,7 @@ def _operator(node: ast.AST) -> str:
 
 def _assigned(function: ast.FunctionDef | None) -> dict[str, ast.expr]:
     """What a function assigns, by the text of the target."""
-    found = {}
+    found: dict[str, ast.expr] = {}
     for node in ast.walk(function) if function else ():
         match node:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):

@@ -1,10 +1,13 @@
 """A user's `--check` command, standing where a compiler would."""
 
+import contextlib
 import os
 import re
-import shlex
 import signal
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nnrepro.errors import InputError
 from nnrepro.fragment import Fragment, OnnxFragment
@@ -21,6 +24,28 @@ _NOT_RUN = (126, 127)
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL)
 
 
+def _is_plain(path: object) -> bool:
+    return re.fullmatch(r"[\w/.+-]+", str(path), re.ASCII) is not None
+
+
+@contextlib.contextmanager
+def _plainly_named(path: Path) -> Iterator[Path]:
+    """`path` in characters that need no quoting, through a link to its folder if need be.
+
+    No quoting would be right for all of `{}`, `"--model={}"`, `sh -c 'test {}'` and `python -c "load('{}')"`.
+    """
+    if _is_plain(path):
+        yield path
+        return
+    folders = (tempfile.gettempdir(), "/tmp", "/var/tmp")
+    home = next((folder for folder in folders if _is_plain(folder) and os.access(folder, os.W_OK)), None)
+    if home is None or not _is_plain(path.name):
+        raise InputError(f"--check cannot be given {path}; keep TMPDIR and the file's name to letters and digits")
+    with tempfile.TemporaryDirectory(prefix="nnrepro-", dir=home) as scratch:
+        Path(scratch, "model").symlink_to(path.parent)
+        yield Path(scratch, "model", path.name)
+
+
 @dataclass(frozen=True)
 class Command:
     """A shell command in which `{}` stands for the model's path. Its inputs are beside it, as `STEM.npz`."""
@@ -35,9 +60,9 @@ class Command:
         return "the check command"
 
     def check(self, pool: Pool, fragment: Fragment, settings: Settings) -> Verdict:
-        path = shlex.quote(str(fragment.path.absolute()))
-        line = re.sub(r"""(["']?)\{\}\1""", lambda _: path, self.template)
-        reply = pool.call("command_job:run", settings.seconds, settings.memory_bytes, line=line, cwd=os.getcwd())
+        with _plainly_named(fragment.path.absolute()) as path:
+            line = self.template.replace("{}", str(path))
+            reply = pool.call("command_job:run", settings.seconds, settings.memory_bytes, line=line, cwd=os.getcwd())
         reply = replace(reply, stages={"compile": reply.seconds})
         if reply.limit is None:
             if reply.code in _NOT_RUN and re.match(r"sh: ", reply.log):

@@ -11,7 +11,7 @@ from nnrepro.models import locate
 from nnrepro.runners.registry import parse_compiler
 from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_shapes, parse_size
-from nnrepro.text import one_line
+from nnrepro.text import one_line, printable
 from nnrepro.verdict import Outcome
 
 
@@ -53,11 +53,11 @@ def check(
         )
     if not as_json:
         if log and verdict.log:
-            print(verdict.log.rstrip())
+            print(printable(verdict.log).rstrip())
         print(
             f"{verdict.outcome} on {chosen} {release}"
             + (f": {one_line(verdict.message, 600)}" if verdict.message else "")
         )
         if verdict.outcome.is_failure:
-            print(f"signature: {verdict.signature}")
+            print(f"signature: {printable(str(verdict.signature))}")
     return int(verdict.outcome.is_failure)

@@ -14,7 +14,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help=".onnx, .onnxtxt, .pt2, TorchScript .pt, file.py[:function], or an entry's name or folder.",
+        help=".onnx, .onnxtxt, .pt2, TorchScript .pt, file.py[:function], or an entry's name or folder. "
+        "A .py, .pt or .pt2 can run code.",
     ),
 ]
 Compiler = Annotated[str, Option("-c", "--compiler", metavar="COMPILER", help=COMPILER)]
@@ -26,7 +27,12 @@ Check = Annotated[
 Output = Annotated[Path, Option("-o", "--output", metavar="DIR", help="A new or empty folder.")]
 Python = Annotated[str | None, Option(metavar="PATH", help="The interpreter that has the compiler.")]
 Inputs = Annotated[
-    Path | None, Option(metavar="FILE.npz", help="Default: MODEL's stem with .npz if that exists, or else generated.")
+    list[str] | None,
+    Option(
+        metavar="[NAME=]FILE",
+        help=".npz, .npy, .safetensors, ONNX's .pb or test_data_set_0, or Polygraphy's .json. Repeat it for more. "
+        "Default: MODEL's stem with .npz if that exists, or else generated.",
+    ),
 ]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1x16", help="The shape of a generated input.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Generate the inputs with this seed.")]
