@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import subprocess
+from pathlib import Path
 from typing import Any, Callable
 
 from nnrepro.runners.interface import Runner, plainly, stage
 
-FLAGS = "--iree-hal-target-backends=llvm-cpu --iree-llvmcpu-target-cpu=host --iree-input-demote-f64-to-f32=false"
+FLAGS = "--iree-hal-target-backends=llvm-cpu --iree-llvmcpu-target-cpu=host"
 
 
 def prepare(kind: str) -> None:
@@ -37,7 +38,9 @@ def _compile(dtypes: list[str]) -> Callable[[list[Any]], list[Any]]:
     from iree.compiler.tools.binaries import find_tool
 
     stage("compile")
-    subprocess.run([find_tool("iree-compile"), "model.mlir", *FLAGS.split(), "-o", "model.vmfb"], check=True)
+    # Left alone, IREE narrows float64. The flag that stops it breaks some float32 models, so only these get it.
+    wide = ["--iree-input-demote-f64-to-f32=false"] * (b",f64>" in Path("model.mlir").read_bytes())
+    subprocess.run([find_tool("iree-compile"), "model.mlir", *FLAGS.split(), *wide, "-o", "model.vmfb"], check=True)
     stage("run")
     module = iree.runtime.load_vm_flatbuffer_file("model.vmfb", driver="local-task")
     names = [name for name in module.vm_module.function_names if not name.startswith("__") and "$" not in name]

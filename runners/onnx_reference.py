@@ -41,6 +41,15 @@ def _options(threads: int) -> Any:
     return options
 
 
+def _require_declared_shape(output: Any, value: onnx.ValueInfoProto) -> None:
+    """The checker has held the declared shape against the specification, so where they differ the evaluator errs."""
+    dims = value.type.tensor_type.shape.dim
+    if isinstance(output, np.ndarray) and len(dims) == output.ndim:
+        for dim, size in zip(dims, output.shape, strict=True):
+            if dim.HasField("dim_value") and 0 <= dim.dim_value != size:
+                raise ValueError(f"it computes {value.name!r} with the shape {output.shape}, not as declared")
+
+
 def _evaluator(engine: str, path: str, small: bool, model: onnx.ModelProto | None = None) -> Callable[[Inputs], Any]:
     """A function that runs the file at `path`, or `model` in its place."""
     folder = os.path.dirname(path)
@@ -62,6 +71,8 @@ def _evaluator(engine: str, path: str, small: bool, model: onnx.ModelProto | Non
     def run(inputs: Inputs) -> list[Any]:
         with np.errstate(all="ignore"):
             outputs = evaluator.run(None, inputs)
+        for output, value in zip(outputs, model.graph.output, strict=True):
+            _require_declared_shape(output, value)
         # NumPy promotes some results past their declared type.
         return [
             np.asarray(output).astype(onnx.helper.tensor_dtype_to_np_dtype(code), copy=False) if code else output

@@ -16,6 +16,7 @@ LOG_BYTES = 32 << 10
 """Kept from each end of a job's output."""
 POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_OMP_PAUSE_HARD = 2
 _LINUX = sys.platform == "linux"
 _LIBC = ctypes.CDLL(None)
 
@@ -24,6 +25,16 @@ def adopt_orphans() -> None:
     """Make daemons that a job leaves behind our children, so that they can be found."""
     if _LINUX:
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def stop_thread_pools() -> None:
+    """If preparing a compiler ran a parallel op, a forked child would wait for ever on threads that it lacks."""
+    if _LINUX:
+        with open("/proc/self/maps", errors="replace") as maps:
+            paths = {line.split(None, 5)[-1].strip() for line in maps if "/libgomp" in line}
+        for path in paths:
+            with contextlib.suppress(OSError, AttributeError):
+                ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 def _descendants() -> dict[int, int]:

@@ -102,6 +102,7 @@ def main() -> None:
             reply(failed=f"{type(error).__name__}: {error}")
             return
         reply(ready=ready)
+        supervise.stop_thread_pools()
         supervise.adopt_orphans()
         for line in requests:
             request = json.loads(line)
