@@ -27,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add("--results", metavar="FILE.json", help="write every verdict to this file")
     add("--update", action="store_true", help="record passes in the entries, and close the ranges of fixed bugs")
     add("--accept-new", action="store_true", help="with --update, record new failures too")
+    add("--neighbours", type=int, default=0, metavar="N", help="also check N neighbours of each fixed entry")
     add("--python", metavar="PATH", help="the interpreter that has the compiler")
     # pytest-timeout owns --timeout where it is installed.
     flags = ["--check-timeout"] + ([] if pluginmanager.hasplugin("timeout") else ["--timeout"])
@@ -47,6 +48,8 @@ def pytest_configure(config: pytest.Config) -> None:
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(run, "nnrepro-run")
+    if config.option.neighbours > 0:
+        config.pluginmanager.import_plugin("nnrepro.neighbouring")
     if config.option.corpus:
         given = config.args if config.args_source is config.ArgsSource.ARGS else []
         config.args = [*given, *(str(config.invocation_params.dir / path) for path in config.option.corpus)]

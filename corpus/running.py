@@ -38,7 +38,7 @@ class CorpusRun:
         option = self._option = config.option
         self._is_controller = not hasattr(config, "workerinput")
         self._named = list(dict.fromkeys(map(parse_compiler, option.compiler)))
-        self._settings = Settings(option.check_timeout, parse_size(option.memory), option.rtol, option.atol)
+        self.settings = Settings(option.check_timeout, parse_size(option.memory), option.rtol, option.atol)
         self._results: list[Result] = []
         self._by_folder: dict[str, list[Result]] = defaultdict(list)
         self._updated: list[str] = []
@@ -60,7 +60,7 @@ class CorpusRun:
         return installed_compilers(self._option.python)
 
     @functools.cached_property
-    def _judge(self) -> "Judge":
+    def judge(self) -> "Judge":
         from nnrepro.runners.judge import Judge
 
         return Judge(Workers(self._option.python))
@@ -82,21 +82,21 @@ class CorpusRun:
         is_built_in = entry.folder.parent.resolve() == BUILT_IN.resolve()
         model = entry.name if is_built_in else os.path.relpath(entry.folder)
         flags = ["--twin"] * twin + (["--python", self._option.python] if self._option.python else [])
-        flags += [part for key, value in self._settings.chosen().items() for part in (f"--{key}", str(value))]
+        flags += [part for key, value in self.settings.chosen().items() for part in (f"--{key}", str(value))]
         return shlex.join(["nnrepro", "check", model, "-c", compiler.pinned, *flags])
 
     def check(self, entry: Entry, compiler: Compiler, twin: bool) -> Result:
         from nnrepro.loading import load_file
 
-        self._judge.start(compiler, entry.kind(twin))
-        release, path = self._judge.release(compiler, entry.kind(twin)), entry.file(twin)
+        self.judge.start(compiler, entry.kind(twin))
+        release, path = self.judge.release(compiler, entry.kind(twin)), entry.file(twin)
         recorded_as = str(compiler.for_kind(entry.kind(twin)))
         is_flaky = any(failure.flaky for failure in recorded(entry.record, recorded_as, release, twin))
         seen: dict[str, Any] = {}
         try:
             fragment = load_file(path, default_seed=self._option.seed)
             for _ in range(FLAKY_RUNS if is_flaky else 1):
-                verdict = self._judge.check(fragment, compiler, self._settings.over(entry.settings))
+                verdict = self.judge.check(fragment, compiler, self.settings.over(entry.settings))
                 if verdict.outcome is not Outcome.PASS:
                     break
             finding = assess(entry.record, recorded_as, release, twin, verdict)
@@ -168,8 +168,8 @@ class CorpusRun:
             terminalreporter.line(f"updated: {', '.join(sorted(self._updated)) or 'nothing'}")
 
     def pytest_unconfigure(self) -> None:
-        if "_judge" in vars(self):
-            self._judge.workers.close()
+        if "judge" in vars(self):
+            self.judge.workers.close()
 
 
 def _require_writable(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from nnrepro.errors import NoVerdict
@@ -19,8 +20,17 @@ from nnrepro.verdict import Outcome, Verdict, invalid
 
 
 class Checker:
-    def __init__(self, judge: Judge, subject: Subject, store: Store, journal: Journal, jobs: int) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        subject: Subject,
+        store: Store,
+        journal: Journal,
+        jobs: int,
+        admits: Callable[[Dialect, Graph], bool] = lambda dialect, graph: True,
+    ) -> None:
         self.judge, self.subject, self.store, self.journal, self.jobs = judge, subject, store, journal, jobs
+        self._admits = admits
         self._threads = ThreadPoolExecutor(jobs)
         self._running: dict[str, Future[Verdict]] = {}
         self._numbers = itertools.count()
@@ -37,6 +47,8 @@ class Checker:
         done: Future[Verdict] = Future()
         stem = self.store.folder / f"candidate{next(self._numbers)}"
         try:
+            if not self._admits(dialect, graph):
+                raise Invalid("a compiler may rightly differ on it")
             fragment = dialect.write(graph, stem, self.store)
         except Invalid as error:
             done.set_result(invalid(error))

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import shutil
-import tempfile
 import time
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from nnrepro.reducer.store import Store, raw_bytes
 from nnrepro.runners.command import Command
 from nnrepro.runners.judge import Judge, Subject
 from nnrepro.runners.references import Invalid
+from nnrepro.scratch import scratch_folder
 from nnrepro.text import one_line
 
 REFERENCE_SECONDS = 20.0
@@ -53,9 +53,9 @@ def reduce_model(fragment: Fragment, subject: Subject, judge: Judge, plan: Plan)
     }
     with (
         OutputFolder(plan.output, identity, plan.resume) as output,
-        tempfile.TemporaryDirectory(prefix="nnrepro-") as scratch,
+        scratch_folder() as scratch,
     ):
-        checker = Checker(judge, subject, Store(Path(scratch)), Journal(output.journal), plan.jobs)
+        checker = Checker(judge, subject, Store(scratch), Journal(output.journal), plan.jobs, plan.admits)
         try:
             return _reductions(Run(fragment, checker, plan, output.path, Saver(subject, release, plan.settings, began)))
         except Invalid as error:

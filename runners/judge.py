@@ -35,6 +35,9 @@ Subject = Compiler | Command
 class Judge:
     """Holds warm workers. Use it in a `with` block; any number of threads may share it."""
 
+    capacity = 1
+    """How many checks to run at a time, unless the user says."""
+
     def __init__(self, workers: Workers | None = None) -> None:
         self.workers = workers or Workers()
         self.references = References(self.workers)

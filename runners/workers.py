@@ -50,9 +50,12 @@ class Workers:
         )
         return self._pool(compiler.name, hint, python, "jobs:prepare", source=compiler.source, kind=kind)
 
-    def start(self, compiler: Compiler | None, kind: str) -> None:
-        """Begin the imports that checks will need, without waiting for them. `None` stands for a command."""
+    def start_reference(self, compiler: Compiler | None, kind: str) -> None:
         if compiler and not compiler.takes(kind):
             raise NoVerdict(f"{compiler.name} takes PyTorch models, not ONNX; choose another compiler")
         self.reference(kind)
+
+    def start(self, compiler: Compiler | None, kind: str) -> None:
+        """Begin the imports that checks will need, without waiting for them. `None` stands for a command."""
+        self.start_reference(compiler, kind)
         self.compiler(compiler, kind) if compiler else self.command()

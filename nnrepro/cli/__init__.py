@@ -1,12 +1,13 @@
 """The `nnrepro` command: one file a subcommand. Each imports its heavy parts only when it runs."""
 
+import io
 import signal
 import sys
 from typing import NoReturn
 
 import typer
 
-from nnrepro.cli import add, bisect, bundle, check, compilers, diff, reduce, report, run
+from nnrepro.cli import add, bisect, bundle, check, compilers, diff, hunt, reduce, report, run
 from nnrepro.errors import InputError, NothingToReduce
 from nnrepro.text import one_line
 
@@ -26,6 +27,7 @@ app.command()(report.report)
 app.command()(diff.diff)
 app.command()(bundle.bundle)
 app.command()(bisect.bisect)
+app.command()(hunt.hunt)
 
 INTERRUPTED = 130
 
@@ -36,6 +38,8 @@ def _refuse(message: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # nohup's choice stands
             signal.signal(number, signal.default_int_handler)

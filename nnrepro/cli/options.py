@@ -43,6 +43,11 @@ Memory = Annotated[
 Rtol = Annotated[float | None, Option(help="Relative tolerance, in place of the measured one.")]
 Atol = Annotated[float | None, Option(help="Absolute tolerance, in place of the measured one.")]
 Corpora = Annotated[list[Path] | None, Option("--corpus", metavar="DIR", help="A private corpus.")]
+Jobs = Annotated[
+    int | None,
+    Option("-j", "--jobs", metavar="N", min=1, help="Checks at a time. Default: 1, or all that the cluster can take."),
+]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run the checks on this Dask cluster.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

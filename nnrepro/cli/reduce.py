@@ -34,9 +34,8 @@ def reduce(
         str | None, Option(metavar="REGEX", help="The failure is any whose output matches, whatever its signature.")
     ] = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop searching after this long.")] = None,
-    jobs: Annotated[
-        int, Option("-j", "--jobs", metavar="N", help="Checks at a time. The result is the same for any N.")
-    ] = 1,
+    jobs: options.Jobs = None,
+    scheduler: options.Scheduler = None,
     every_bug: Annotated[
         bool, Option("--all", help="Go on to the model's other bugs, each in a folder under DIR.")
     ] = False,
@@ -59,20 +58,22 @@ def reduce(
     found = locate(model, corpora or ())
     settings = Settings(timeout, parse_size(memory), rtol, atol).over(found.settings)
     with Workers(python) as workers:
-        workers.start(chosen, found.kind)  # their imports overlap with ours
+        if not scheduler:
+            workers.start(chosen, found.kind)  # their imports overlap with ours
         from nnrepro.loading import load_file
         from nnrepro.reducer.plan import Plan
         from nnrepro.reducer.reduction import reduce_model
         from nnrepro.reports.progress import progress
         from nnrepro.reports.summary import summary
         from nnrepro.runners.command import Command
-        from nnrepro.runners.judge import Judge
+        from nnrepro.runners.judges import judge_for
 
         fragment = load_file(found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=options.tell)
         try:
-            with progress() as show:
+            with judge_for(workers, scheduler) as judge, progress() as show:
+                jobs = jobs or judge.capacity
                 plan = Plan(output, settings, _pattern(match), budget, jobs, every_bug, resume, progress=show)
-                reductions = reduce_model(fragment, chosen or Command(check or ""), Judge(workers), plan)
+                reductions = reduce_model(fragment, chosen or Command(check or ""), judge, plan)
         except KeyboardInterrupt:
             print(
                 f"Interrupted. The best result so far, if any, is in {output}; add --resume to go on.", file=sys.stderr

@@ -22,7 +22,8 @@ _DISTRIBUTIONS = {
 """Where the name of a module does not tell."""
 _DESCRIBE = """
 import importlib.metadata, json, platform
-versions = {d.metadata["Name"]: d.version for d in reversed(list(importlib.metadata.distributions())) if d.metadata["Name"]}
+found = [(d.metadata["Name"], d.version) for d in importlib.metadata.distributions()]
+versions = {name: version for name, version in reversed(found) if name}
 print("\\n" + json.dumps([platform.python_version(), versions]))
 """
 

@@ -66,7 +66,11 @@ class _Bare(ast.NodeTransformer):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         # A field of a class is nothing without its annotation.
         value = node.value and self.visit(node.value)
-        return ast.Assign([node.target], value) if value else ast.AnnAssign(node.target, ast.Name("object"), simple=1)
+        return (
+            ast.Assign([node.target], value)
+            if value
+            else ast.AnnAssign(node.target, ast.Name("object", ast.Load()), simple=1)
+        )
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         return ast.Pass() if isinstance(node.value, ast.Constant) else self.generic_visit(node)

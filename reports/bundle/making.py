@@ -128,9 +128,7 @@ def _simpler_backends(case: Case, script: str, judge: Judge, folder: Path) -> di
 
 def make_bundle(entry: Entry, twin: bool, compiler: Compiler, settings: Settings, judge: Judge) -> Bundle:
     fragment = entry.fragment(twin)
-    judge.workers.reference(fragment.kind)
-    if not compiler.takes(fragment.kind):
-        judge.start(compiler, fragment.kind)  # it raises
+    judge.workers.start_reference(compiler, fragment.kind)
     words = {"torch", "onnx", "numpy", "python", *re.findall(r"\w+", f"{compiler.name} {compiler.runner.distribution}")}
     with tempfile.TemporaryDirectory(prefix="nnrepro-") as scratch:
         try:

@@ -199,5 +199,5 @@ def simplified(body: list[ast.stmt], wanted: set[str], keeps_handlers: bool) -> 
             if function.name not in wanted and (calls := _calls(module, function)):
                 _drop_parameters(function, calls)
                 _inline(module, function, calls)
-    errors: dict[str, ast.expr] = dict.fromkeys((*_GUARDS, *_VERDICTS), ast.Name("RuntimeError"))
+    errors: dict[str, ast.expr] = dict.fromkeys((*_GUARDS, *_VERDICTS), ast.Name("RuntimeError", ast.Load()))
     return [_Substitute(errors).visit(statement) for statement in module.body]

@@ -1,0 +1,1 @@
+"""`nnrepro hunt`: draws neighbours of corpus entries, and reduces the new failures among them."""

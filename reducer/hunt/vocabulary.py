@@ -1,0 +1,93 @@
+"""What a hunt needs of one kind of model, past what its dialect gives the reducer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from nnrepro.compare import Array, is_float
+from nnrepro.reducer.graph import Fill, Graph, Node, Source
+
+Item = TypeVar("Item")
+SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65)
+"""Small ones, and those around the widths of vectors and tiles."""
+
+
+@dataclass
+class Choices:
+    """Every choice in a neighbour comes from Hypothesis, through this."""
+
+    number: Callable[[int], int]
+    """Draws from 0 up to, but not including, its argument."""
+    sources: dict[str, Source] = field(default_factory=dict)
+    """The inputs and constants that new nodes have asked for."""
+    _names: int = 0
+
+    def one(self, *items: Item) -> Item:
+        return items[self.number(len(items))]
+
+    def of(self, items: Sequence[Item]) -> Item:
+        if not items:
+            raise Unfit
+        return self.one(*items)
+
+    def axis(self, rank: int) -> int:
+        return self.of([*range(rank), *range(-rank, 0)])
+
+    def axes(self, rank: int) -> list[int]:
+        return self.order(rank)[: self.of(range(1, rank + 1))]
+
+    def order(self, rank: int) -> list[int]:
+        left = list(range(rank))
+        return [left.pop(-1 - self.number(len(left))) for _ in range(rank)]
+
+    def factors(self, size: int) -> list[int]:
+        """Another shape for this many elements."""
+        first = self.of([n for n in range(1, min(size, 64) + 1) if size % n == 0])
+        return self.one([first, size // first], [-1, first], [size], [1, size // first, first], [first, 1, -1, 1])
+
+    def broadcastable(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        thinned = tuple(self.one(size, 1) for size in shape)
+        return self.one(shape, thinned, shape[-1:], (), (1,), (2, *thinned))
+
+    def key(self) -> int:
+        self._names += 1
+        return (1 << 30) + self._names
+
+    def name(self) -> str:
+        return f"new{self.key()}"
+
+    def data(self, shape: tuple[int, ...], dtype: Any, positive: bool = False, is_input: bool | None = None) -> str:
+        fill = fill_for(np.empty(0, dtype), positive, self.number(1000))
+        is_input = self.one(False, True) if is_input is None else is_input
+        return self.add(Source(fill.array(shape, np.dtype(dtype)), is_input, fill))
+
+    def add(self, source: Source) -> str:
+        self.sources[name := self.name()] = source
+        return name
+
+
+class Unfit(Exception):
+    """This change does not apply to this graph."""
+
+
+def fill_for(like: Array, positive: bool, seed: int) -> Fill:
+    if is_float(like):
+        return Fill(0.5, 1.5, seed) if positive else Fill(-2, 2, seed)
+    if like.dtype.kind == "b":
+        return Fill(0, 2, seed)
+    return Fill(1, 8, seed) if positive or like.dtype.kind == "u" else Fill(-8, 8, seed)
+
+
+class Vocabulary(Protocol):
+    dtypes: Sequence[str]
+
+    def new_nodes(self, choose: Choices, operand: str, array: Array) -> list[Node]:
+        """Some op on `operand`. The last node's first output is the result."""
+
+    def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
+        """`node`, whose first input is `array`, with other attributes."""
+
+    def laid_out(self, choose: Choices, source: Source) -> Source:
+        """An input with dynamic axes, or with other strides."""

@@ -1,0 +1,146 @@
+"""What runs in a Dask worker: it keeps the files that it was sent, and a warm judge, for each client."""
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import distributed
+
+from nnrepro.errors import InputError
+from nnrepro.fragment import Fragment, OnnxFragment, TorchFragment
+from nnrepro.onnx_files import read_model
+from nnrepro.runners import wire
+from nnrepro.runners.judge import Judge, Subject
+from nnrepro.runners.registry import Compiler
+from nnrepro.runners.shipping import INLINE_BYTES, Contents
+from nnrepro.runners.workers import Workers
+from nnrepro.scratch import scratch_folder
+from nnrepro.settings import Settings
+from nnrepro.verdict import Verdict
+
+IDLE_SECONDS = 3600.0
+"""A client that was killed never says that it is done."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    contents: Contents
+    subject: Subject
+    release: str | None
+    settings: Settings
+    required_reference: str | None
+    reference_seconds: float
+
+
+class Missing(NamedTuple):
+    worker: str
+    files: dict[str, str]
+
+
+class _Session:
+    def __init__(self, name: str, python: str | None) -> None:
+        self.name, self.stack = name, contextlib.ExitStack()
+        self.folder = self.stack.enter_context(scratch_folder())
+        self.judge = self.stack.enter_context(Judge(Workers(python)))
+        self.held: dict[Path, str] = {}
+        self.running = 0
+        self.timer = threading.Timer(0, lambda: None)
+
+    def path(self, folder: str, name: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(folder, name).parts:
+            raise InputError(f"{name!r} is outside the model's folder")
+        (path := self.folder / folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+_sessions: dict[str, _Session] = {}
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _session(name: str, python: str | None) -> Iterator[_Session]:
+    with _lock:
+        session = _sessions[name] = _sessions.get(name) or _Session(name, python)
+        session.running += 1
+        session.timer.cancel()
+    try:
+        yield session
+    finally:
+        with _lock:
+            session.running -= 1
+            if not session.running:
+                session.timer = threading.Timer(IDLE_SECONDS, end, [name])
+                session.timer.daemon = True
+                session.timer.start()
+
+
+def end(name: str) -> None:
+    if session := _sessions.pop(name, None):
+        session.timer.cancel()
+        session.stack.close()
+
+
+def release(name: str, python: str | None, compiler: Compiler, kind: str) -> str:
+    with _session(name, python) as session:
+        return session.judge.release(compiler, kind)
+
+
+def lacks(name: str, folder: str, file: str, digest: str) -> bool:
+    session = _sessions.get(name)
+    return session is not None and session.held.get(session.path(folder, file)) != digest
+
+
+def receive(name: str, folder: str, file: str, digest: str, start: int, size: int, chunk: bytes) -> None:
+    path = _sessions[name].path(folder, file)
+    _sessions[name].held.pop(path, None)
+    with path.open("ab" if start else "wb") as stream:
+        stream.write(chunk)
+    if start + len(chunk) == size:
+        _sessions[name].held[path] = digest
+
+
+def _unpacked(session: _Session, contents: Contents) -> Fragment:
+    for name, content in contents.small.items():
+        path = session.path(contents.folder, name)
+        if not path.exists() or path.read_bytes() != content:  # another check may be reading it
+            session.held.pop(path, None)
+            path.write_bytes(content)
+    inputs = {
+        name: wire.load(str(session.path(contents.folder, value))) if isinstance(value, str) else value
+        for name, value in (contents.inputs or {}).items()
+    }
+    path = session.path(contents.folder, contents.model)
+    if contents.kind == "onnx":
+        return OnnxFragment(path, read_model(path), inputs)
+    return TorchFragment(path, contents.function, None if contents.inputs is None else inputs)
+
+
+def check(name: str, python: str | None, packed: bytes) -> Verdict | Missing:
+    parcel: Parcel = pickle.loads(packed)  # packed, or Dask would take it apart in search of futures
+    contents, worker = parcel.contents, distributed.get_worker().address
+    with _session(name, python) as session:
+        with _lock:
+            if session.running == 1:  # so nothing is reading them
+                needed = {session.path(contents.folder, file) for file in contents.large}
+                kept = session.held.keys() - {session.path(contents.folder, file) for file in contents.gone} | needed
+                for path in [path for path in session.folder.rglob("*") if path.is_file() and path not in kept]:
+                    if path in session.held or path.stat().st_size <= INLINE_BYTES:
+                        session.held.pop(path, None)
+                        path.unlink()
+            lacking = {
+                file: digest for file, digest in contents.large.items() if lacks(name, contents.folder, file, digest)
+            }
+            if lacking:
+                return Missing(worker, lacking)
+            fragment = _unpacked(session, contents)
+        judge, subject = session.judge, parcel.subject
+        if isinstance(subject, Compiler) and (own := judge.release(subject, fragment.kind)) != parcel.release:
+            raise InputError(
+                f"{worker} has {subject.name} {own}, and another worker {parcel.release}; install one release on all"
+            )
+        judge.references.required, judge.references.seconds = parcel.required_reference, parcel.reference_seconds
+        return judge.check(fragment, subject, parcel.settings)

@@ -1,0 +1,114 @@
+"""Lists the files that a check needs on another machine. Large ones go by their hash, so that each is sent once."""
+
+import contextlib
+import hashlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from nnrepro.compare import Array
+from nnrepro.fragment import Fragment, OnnxFragment
+from nnrepro.onnx_files import all_tensors
+from nnrepro.runners import wire
+from nnrepro.scratch import scratch_folder
+
+INLINE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A fragment as a worker gets it. Names are relative to its copy of the model's folder."""
+
+    folder: str
+    model: str
+    kind: str
+    function: str
+    inputs: dict[str, Array | str] | None
+    """A large one is the name of its file."""
+    small: dict[str, bytes]
+    large: dict[str, str]
+    """With each one's hash."""
+    gone: list[str]
+    """Large files of earlier checks that are needed no more."""
+
+
+class Shipment(NamedTuple):
+    contents: Contents
+    paths: dict[str, Path]
+
+
+def _named_in(source: Path, seen: set[Path]) -> Iterator[Path]:
+    """The files beside a Python source that it names, as data or as modules."""
+    text = source.read_text(encoding="utf-8-sig", errors="replace")
+    for path in sorted(set(source.parent.iterdir()) - seen):
+        is_imported = path.suffix == ".py" and any(f"{word} {path.stem}" in text for word in ("import", "from"))
+        if path.is_file() and path not in seen and (is_imported or f'{path.name}"' in text or f"{path.name}'" in text):
+            seen.add(path)
+            yield path
+            yield from _named_in(path, seen) if is_imported else ()
+
+
+def _files(fragment: Fragment) -> dict[str, Path]:
+    path = fragment.path.absolute()
+    names = [path.name, *([f"{path.stem}.npz"] if path.with_suffix(".npz").is_file() else [])]
+    if isinstance(fragment, OnnxFragment):
+        names += [
+            e.value for tensor in all_tensors(fragment.model) for e in tensor.external_data if e.key == "location"
+        ]
+    elif path.suffix.lower() == ".py":
+        names += [found.name for found in _named_in(path, {path})]
+    return {name: path.parent / name for name in names}
+
+
+class Manifest:
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._arrays = self._stack.enter_context(scratch_folder())
+        self._hashes: dict[Path, tuple[tuple[int, ...], str]] = {}
+        self._written: list[tuple[weakref.ref[Array], Path]] = []
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _hash(self, path: Path) -> str:
+        status = path.stat()
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if self._hashes.get(path, ((), ""))[0] != stamp:
+            with path.open("rb") as file:
+                self._hashes[path] = stamp, hashlib.file_digest(file, "sha256").hexdigest()
+        return self._hashes[path][1]
+
+    def _array_file(self, array: Array) -> Path:
+        known = next((path for holder, path in self._written if holder() is array), None)
+        if known is None:
+            wire.dump(array, str(staged := self._arrays / "staged"))
+            self._hashes.pop(staged, None)
+            known = self._arrays / f"input-{self._hash(staged)[:32]}"
+            staged.unlink() if known.exists() else staged.rename(known)
+            self._written.append((weakref.ref(array), known))
+        return known
+
+    def _tidy(self) -> None:
+        self._written = [(holder, path) for holder, path in self._written if holder() is not None]
+        for path in set(self._arrays.iterdir()) - {path for _, path in self._written}:
+            path.unlink()
+
+    def shipment(self, fragment: Fragment) -> Shipment:
+        paths, folder = _files(fragment), fragment.path.absolute().parent
+        inputs: dict[str, Array | str] = dict(fragment.inputs or {})
+        with self._lock:
+            self._tidy()
+            for name, array in (fragment.inputs or {}).items():
+                if array.nbytes > INLINE_BYTES:
+                    path = self._array_file(array)
+                    inputs[name], paths[path.name] = path.name, path
+            small = {name: path.read_bytes() for name, path in paths.items() if path.stat().st_size <= INLINE_BYTES}
+            large = {name: self._hash(path) for name, path in paths.items() if name not in small}
+            gone = [path.name for path in self._hashes if path.parent in (folder, self._arrays) and not path.exists()]
+        key, function = hashlib.sha256(bytes(folder)).hexdigest()[:16], getattr(fragment, "function", "")
+        given = None if fragment.inputs is None else inputs
+        return Shipment(Contents(key, fragment.path.name, fragment.kind, function, given, small, large, gone), paths)
