@@ -1,6 +1,7 @@
 """The files that hold an ONNX model's weights: where they may lie, and a plain copy where they are links."""
 
 import atexit
+import contextlib
 import functools
 import math
 import os
@@ -16,6 +17,7 @@ from nnrepro.errors import InputError
 from nnrepro.files import require_content
 from nnrepro.limits import size_text
 from nnrepro.onnx_files import all_tensors
+from nnrepro.scratch import scratch_folder
 
 
 def _homes(model: Path) -> list[Path]:
@@ -82,8 +84,9 @@ def _copies(files: tuple[tuple[str, Path, int], ...]) -> Path:
             f"a copy of the model needs {size_text(size)}, but {tempfile.gettempdir()} has {size_text(free)}; "
             "set TMPDIR, or replace the links with their files"
         )
-    folder = Path(tempfile.mkdtemp(prefix="nnrepro-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    kept = contextlib.ExitStack()
+    folder = kept.enter_context(scratch_folder())
+    atexit.register(kept.close)
     for name, source, _ in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / name)

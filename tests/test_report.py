@@ -4,6 +4,7 @@ import pytest
 from in_process import cli, refusal
 from made_up_results import HOSTILE, result, saved
 from markdown_it import MarkdownIt
+from support import nnrepro
 
 from nnrepro.cli.report import leave_page
 from nnrepro.corpus.matrix import matrix
@@ -131,3 +132,8 @@ def test_a_folder_that_is_no_reduction_is_refused(tmp_path):
 def test_a_page_that_cannot_be_written_is_only_a_note(tmp_path, capsys):
     leave_page(tmp_path)
     assert "report.html could not be written" in capsys.readouterr().err
+
+
+def test_a_name_that_the_locale_cannot_spell(tmp_path):
+    done = nnrepro("report", saved(tmp_path / "r.json", result("café")), env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "caf\\xe9" in done.stdout

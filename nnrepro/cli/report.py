@@ -88,6 +88,7 @@ def report(
     text = _of_reduction(paths[0], kind) if paths[0].is_dir() else _of_results(paths, kind)
     if output:
         _save(text, output)
+    elif kind is Format.TABLE:
+        print(text, end="")
     else:
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding if kind is Format.TABLE else "utf-8", "replace"))
-        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())  # a file's encoding does not follow the locale
