@@ -1,0 +1,19 @@
+import numpy as np
+import torch
+from torch import nn
+
+
+def rand(*shape, seed, low=-1, high=1, dtype=torch.float32):
+    return torch.tensor(np.random.RandomState(seed).uniform(low, high, shape)).to(dtype)
+
+
+class Model(nn.Module):
+    def forward(self, x, i, x2):
+        return x.index_put((i,), x2, accumulate=True)
+
+
+def build():
+    x = rand(1, seed=0, low=0.5, high=1.5)
+    i = torch.zeros(2, dtype=torch.int64)
+    x2 = rand(2, seed=2)
+    return Model().eval(), (x, i, x2)
