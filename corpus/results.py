@@ -51,7 +51,7 @@ class Result(BaseModel):
         return f"{self.entry} (twin)" if self.twin else self.entry
 
 
-def _versions() -> dict[str, str]:
+def own_versions() -> dict[str, str]:
     packages = ("nnrepro", "numpy", "onnx", "onnxruntime", "torch")
     return {"python": platform.python_version(), **{name: metadata.version(name) for name in packages}}
 
@@ -59,14 +59,16 @@ def _versions() -> dict[str, str]:
 class Results(BaseModel):
     format: int = FORMAT
     created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-    versions: dict[str, str] = Field(default_factory=_versions)
+    versions: dict[str, str] = Field(default_factory=own_versions)
     """Of nnrepro and its references; each result has its compiler's."""
     results: list[Result]
 
 
-def write_results(path: Path, results: list[Result]) -> None:
+def write_results(path: Path, results: list[Result], versions: dict[str, str] | None = None) -> None:
     ordered = sorted(results, key=lambda result: (result.entry, result.twin, result.compiler, result.release))
-    write_atomically(path, Results(results=ordered).model_dump_json(indent=1) + "\n")
+    write_atomically(
+        path, Results(results=ordered, versions=versions or own_versions()).model_dump_json(indent=1) + "\n"
+    )
 
 
 def read_results(path: Path) -> Results:

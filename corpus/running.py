@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from tabulate import tabulate
 
+from nnrepro.corpus import remote
 from nnrepro.corpus.collection import Check
 from nnrepro.corpus.entry import BUILT_IN, Entry, require_corpus
 from nnrepro.corpus.expectations import Finding, Status, assess, hardware, recorded
 from nnrepro.corpus.matrix import LEGEND, matrix
 from nnrepro.corpus.results import Result, read_results, write_results
 from nnrepro.corpus.updating import update_entry
-from nnrepro.errors import InputError, NoVerdict, unknown
+from nnrepro.errors import CannotWork, InputError, NoVerdict, unknown
 from nnrepro.runners.registry import Compiler, installed_compilers, parse_compiler, require_installed
 from nnrepro.runners.workers import Workers
 from nnrepro.settings import Settings, parse_size
@@ -47,11 +48,15 @@ class CorpusRun:
         self._path = config.invocation_params.dir / option.results if option.results else None
         for corpus in option.corpus:
             require_corpus(config.invocation_params.dir / corpus)
-        if self._is_controller:
-            if self._path:
-                _require_writable(self._path)
-            for compiler in self._named:
-                require_installed(compiler, option.python)
+        if self._is_controller and self._path:
+            _require_writable(self._path)
+        self._homes, self._sender = remote.receive(config), None
+        if self._is_controller and remote.is_remote(getattr(option, "tx", [])):
+            self._sender = remote.Sender(config, _model_argument)
+            config.pluginmanager.register(self._sender)
+            return
+        for compiler in self._named if self._is_controller else ():
+            require_installed(compiler, option.python)
         if option.python and not self._named and not self._installed:
             raise InputError(f"{option.python} has no compiler that nnrepro knows; see `nnrepro compilers`")
 
@@ -78,12 +83,14 @@ class CorpusRun:
             compilers = [compiler for compiler in compilers if compiler.source in sources]
         return (compiler for compiler in compilers if compiler.takes(entry.kind(twin)))
 
+    def _home(self, entry: Entry) -> tuple[str, str]:
+        """An entry's folder and its MODEL argument, where the user is."""
+        return self._homes.get(entry.folder) or (str(entry.folder), _model_argument(entry.folder))
+
     def _rerun(self, entry: Entry, compiler: Compiler, twin: bool) -> str:
-        is_built_in = entry.folder.parent.resolve() == BUILT_IN.resolve()
-        model = entry.name if is_built_in else os.path.relpath(entry.folder)
         flags = ["--twin"] * twin + (["--python", self._option.python] if self._option.python else [])
         flags += [part for key, value in self.settings.chosen().items() for part in (f"--{key}", str(value))]
-        return shlex.join(["nnrepro", "check", model, "-c", compiler.pinned, *flags])
+        return shlex.join(["nnrepro", "check", self._home(entry)[1], "-c", compiler.pinned, *flags])
 
     def check(self, entry: Entry, compiler: Compiler, twin: bool) -> Result:
         from nnrepro.loading import load_file
@@ -102,6 +109,10 @@ class CorpusRun:
             finding = assess(entry.record, recorded_as, release, twin, verdict)
             seen = {**verdict.to_json(), "log": verdict.log[-LOG_CHARACTERS:] if verdict.outcome.is_failure else ""}
         except NoVerdict as error:
+            finding = Finding(Status.SKIPPED, str(error))
+        except CannotWork as error:
+            if self._named:
+                raise
             finding = Finding(Status.SKIPPED, str(error))
         except InputError as error:
             finding = Finding(Status.BROKEN, f"a broken entry: {error}")
@@ -136,7 +147,7 @@ class CorpusRun:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, Check) and item.result and report.when == "call":
-            report.nnrepro = [str(item.entry.folder), item.result.model_dump_json()]  # type: ignore[attr-defined]
+            report.nnrepro = [self._home(item.entry)[0], item.result.model_dump_json()]  # type: ignore[attr-defined]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -147,7 +158,7 @@ class CorpusRun:
 
     def pytest_sessionfinish(self) -> None:
         if self._is_controller and self._path and self._results:
-            write_results(self._path, self._results)
+            write_results(self._path, self._results, self._sender.versions if self._sender else None)
         # Only the controller writes, and only now, so xdist's workers never race.
         for folder, results in self._by_folder.items() if self._option.update else ():
             if update_entry(Path(folder), results, self._option.accept_new):
@@ -170,6 +181,10 @@ class CorpusRun:
     def pytest_unconfigure(self) -> None:
         if "judge" in vars(self):
             self.judge.workers.close()
+
+
+def _model_argument(folder: Path) -> str:
+    return folder.name if folder.parent.resolve() == BUILT_IN.resolve() else os.path.relpath(folder)
 
 
 def _require_writable(path: Path) -> None:

@@ -72,6 +72,9 @@ def _apply(record: Record, result: Result, compiler: str, accept_new: bool) -> N
         if failure.evidence == "reported":
             failure.evidence, failure.signature = "measured", [result.signature]
         failure.measured_on = _sorted([*failure.measured_on, release])
+        for other in failures:
+            if other is not failure and other.measured_on and release not in other.measured_on and not other.flaky:
+                other.releases = narrowed(other.releases, other.measured_on, release)
     elif result.outcome is Outcome.PASS and not result.twin and (result.status is Status.FIXED or not failures):
         record.passes[compiler] = _sorted([*record.passes.get(compiler, []), release])
 

@@ -25,8 +25,12 @@ OTHER_FLOAT_FLOOR = 0.13
 """One step of an 8-bit float."""
 SAFETY = 8.0
 """A compiler may be this many times further from the reference than the nudged runs were."""
+QUANTISED_SAFETY = 3.0
+"""There the runs move every tensor, not just the inputs and weights, so they miss less."""
 SMALLEST_SCALE = 0.05
 """Outputs near zero come from cancelling larger numbers, and carry their rounding."""
+LOOSE = 0.25
+"""Elements near zero can make the relative tolerance this wide. It then says little of the large ones."""
 VISIBLE = 1e-2
 
 
@@ -84,9 +88,20 @@ def _allowed(expected: Array, nudged: Sequence[Array], precision: str) -> tuple[
     for probe in nudged:
         moved = relative_error(probe, expected, precision == QUANTISED)
         finite = np.isfinite(moved)
-        allowed = max(allowed, SAFETY * float(moved[finite].max(initial=0)))
+        allowed = max(
+            allowed, (QUANTISED_SAFETY if precision == QUANTISED else SAFETY) * float(moved[finite].max(initial=0))
+        )
         on_the_edge |= ~finite
     return allowed, on_the_edge
+
+
+def _absolute_bound(expected: Array, nudged: Sequence[Array], precision: str) -> tuple[float, float]:
+    """`rtol` and `atol` from how far the nudged runs moved any element, whatever its size."""
+    want, floor = _widened(expected).ravel(), _allowed(expected, (), precision)[0]
+    with np.errstate(all="ignore"):
+        gaps = [np.abs(_widened(probe).ravel() - want) for probe in nudged]
+    moved = max(float(gap[np.isfinite(gap)].max(initial=0)) for gap in gaps)
+    return floor, floor * _scale(np.abs(want), False) + SAFETY * moved
 
 
 def tolerance(expected: Array, nudged: Sequence[Array], precision: str, settings: Settings) -> tuple[float, float]:
@@ -94,14 +109,19 @@ def tolerance(expected: Array, nudged: Sequence[Array], precision: str, settings
     if settings.rtol is not None or settings.atol is not None:
         return settings.rtol or 0, settings.atol or 0
     allowed, quantised = _allowed(expected, nudged, precision)[0], precision == QUANTISED
+    if allowed > LOOSE and not quantised:
+        return _absolute_bound(expected, nudged, precision)
     return 0 if quantised else allowed, allowed * _scale(np.abs(_widened(expected).ravel()), quantised)
 
 
 def _float_excess(actual: Array, expected: Array, nudged: Sequence[Array], precision: str) -> Array:
     allowed, on_the_edge = _allowed(expected, nudged, precision)
-    error = relative_error(actual, expected, precision == QUANTISED)
-    error[on_the_edge] = 0
-    return error / allowed
+    excess = relative_error(actual, expected, precision == QUANTISED) / allowed
+    if allowed > LOOSE and precision != QUANTISED:
+        rtol, atol = _absolute_bound(expected, nudged, precision)
+        excess = np.maximum(excess, _given_excess(actual, expected, Settings(rtol=rtol, atol=atol)))
+    excess[on_the_edge] = 0
+    return excess
 
 
 def _exact_excess(actual: Array, expected: Array, nudged: Sequence[Array]) -> Array:

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad usage or bad input. The message names the cause and the way out."""
 
 
+class CannotWork(InputError):
+    """The compiler cannot work here with these options, whatever the model."""
+
+
 class NoVerdict(InputError):
     """This model cannot be judged on this compiler, through no fault of the compiler."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from nnrepro.errors import NoVerdict
@@ -39,6 +39,15 @@ class Checker:
     def checks(self) -> int:
         return self.journal.checks
 
+    @property
+    def has_room(self) -> bool:
+        return sum(not future.done() for future in self._running.values()) < self.jobs
+
+    def drop_waiting(self) -> None:
+        """Give up the checks that have not started."""
+        for future in self._running.values():
+            future.cancel()
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -66,6 +75,7 @@ class Checker:
             return done
         self._running = {name: future for name, future in self._running.items() if not future.done()}
         future = self._threads.submit(self._check, key, dialect, graph, fragment, settings)
+        future.add_done_callback(lambda _: fragment.path.unlink(missing_ok=True))
         self._running[f"{key}{settings}"] = future
         return future
 
@@ -82,10 +92,15 @@ class Checker:
         except (Invalid, NoVerdict) as error:
             verdict, spent = invalid(error), False
         finally:
-            fragment.path.unlink(missing_ok=True)
             beside.unlink(missing_ok=True)
         self.journal.add(key, settings, verdict, spent)
         return verdict
+
+    def check_file_often(self, key: str, fragment: Fragment, settings: Settings, times: int) -> Iterator[Verdict]:
+        """As many at a time as the jobs allow."""
+        for start in range(0, times, self.jobs):
+            keys = [f"{key}.{attempt}" for attempt in range(start, min(times, start + self.jobs))]
+            yield from list(self._threads.map(lambda one: self.check_file(one, fragment, settings), keys))
 
     def check_file(self, key: str, fragment: Fragment, settings: Settings) -> Verdict:
         """Check a model as it stands on disk, once for each `key`."""

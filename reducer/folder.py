@@ -16,7 +16,8 @@ from nnrepro.errors import InputError
 
 JOURNAL = ".journal"
 FORMAT = 1
-_OURS = ("model.", "twin.", "inputs.npz", "entry.toml", "result.json", "report.html")
+_RECORDS = ("entry.toml", "result.json")
+_OURS = ("model.", "twin.", "inputs.npz", "report.html", *_RECORDS)
 _AT_CWD, _EXCHANGE = -100, 2
 
 
@@ -42,29 +43,36 @@ def _uninterrupted() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def _link(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True, copy_function=os.link)
+    else:
+        os.link(source, target, follow_symlinks=False)
+
+
 def publish(folder: Path, write: Callable[[Path], object]) -> None:
     """Replace our files in `folder` with what `write` puts into an empty one. Other files stay."""
     others = [path for path in folder.iterdir() if not path.name.startswith(_OURS)] if folder.exists() else []
     can_swap = os.access(folder.parent, os.W_OK) and not os.path.ismount(folder) and folder != Path.cwd()
-    can_swap = can_swap and not any(path.is_dir() for path in others)
     staged = folder.with_name(f".{folder.name}.new") if can_swap else folder / ".new"
     shutil.rmtree(staged, ignore_errors=True)
     staged.mkdir(parents=True)
     try:
         write(staged)
-        written = sorted(staged.iterdir(), key=lambda path: path.name in ("entry.toml", "result.json"))
+        written = sorted(staged.iterdir(), key=lambda path: path.name in _RECORDS)
         with _uninterrupted():
             if not folder.exists():
                 staged.rename(folder)
                 return
             with contextlib.suppress(OSError):  # a file system without links
                 for path in others if can_swap else ():
-                    os.link(path, staged / path.name, follow_symlinks=False)
+                    _link(path, staged / path.name)
                 if can_swap and _exchange(staged, folder):
                     return
-            for path in folder.iterdir():
+            # The record goes first and comes back last, so a folder that has one is whole.
+            for path in sorted(folder.iterdir(), key=lambda path: path.name not in _RECORDS):
                 if path.name.startswith(_OURS):
-                    path.unlink()
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
             for path in written:
                 path.replace(folder / path.name)
     finally:
@@ -100,7 +108,8 @@ class OutputFolder:
             ) from None
         self.journal.seek(0)
         header = self.journal.readline()
-        if not header:
+        if not header.endswith((b"\n", b"}")):  # none yet, or one that a full disk cut short
+            self.journal.truncate(0)
             self.journal.write(json.dumps(identity).encode())
             self.journal.flush()
             return

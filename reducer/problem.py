@@ -18,6 +18,8 @@ from nnrepro.verdict import Outcome, Verdict
 
 Item = TypeVar("Item")
 Candidates = Iterable[Graph | None]
+STEP_FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+"""A fault of ours in one step should not cost the user a night's reduction."""
 
 
 class OutOfBudget(Exception):
@@ -43,6 +45,8 @@ class Problem:
     repeats: int = 1
     """How often a candidate runs before it counts as passing; more than once for a flaky failure."""
     on_verdict: Callable[[Graph, Verdict, bool], None] = lambda graph, verdict, accepted: None
+    on_idle: Callable[[], None] = lambda: None
+    """Called before waiting for a check, while there is room for more."""
     side_finds: dict[str, tuple[Graph, Verdict]] = field(default_factory=dict)
     """For each other failure seen, the smallest graph that showed it."""
 
@@ -64,8 +68,10 @@ class Problem:
         for attempt in range(self.repeats):
             if time.monotonic() > self.deadline:
                 raise OutOfBudget
-            verdict = (first or self.checker.submit(self.dialect, graph, self.settings(), attempt)).result()
-            first = None
+            future, first = first or self.checker.submit(self.dialect, graph, self.settings(), attempt), None
+            if not future.done() and self.checker.has_room:
+                self.on_idle()
+            verdict = future.result()
             if self.goal.matches(verdict) or verdict.outcome is Outcome.INVALID:
                 break
         return verdict
@@ -87,6 +93,7 @@ class Problem:
             accepted = self.goal.matches(verdict)
             if accepted:
                 self.graph, self.verdict = graph, verdict
+                self.checker.drop_waiting()
             elif self._is_side_find(verdict):
                 known = self.side_finds.get(str(verdict.signature))
                 if known is None or graph.sort_key < known[0].sort_key:

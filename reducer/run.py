@@ -117,8 +117,8 @@ class Run:
         digest = hashlib.sha256(fragment.path.read_bytes()).hexdigest()
         wanted = 1 if goal.is_a_limit or repeats > 1 else 2
         failures = 0
-        for attempt in range(wanted * repeats):
-            failures += goal.matches(self.checker.check_file(f"{digest}.{attempt}", fragment, self.plan.settings))
+        for verdict in self.checker.check_file_often(digest, fragment, self.plan.settings, wanted * repeats):
+            failures += goal.matches(verdict)
             if failures == wanted:
                 return True
         return False

@@ -12,10 +12,12 @@ import psutil
 from nnrepro.reducer.checker import Checker
 from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.edits import cut_to
+from nnrepro.reducer.explain import explain
 from nnrepro.reducer.goal import Goal
 from nnrepro.reducer.graph import Graph
 from nnrepro.reducer.passes import DETAIL, GUESSES, STRUCTURE, Pass
-from nnrepro.reducer.problem import Problem
+from nnrepro.reducer.problem import STEP_FAULTS, Problem
+from nnrepro.reducer.rehearsal import rehearse
 from nnrepro.runners.references import Invalid
 from nnrepro.settings import Settings
 from nnrepro.verdict import Outcome, Verdict
@@ -28,6 +30,8 @@ RATE_RUNS, RATE_SECONDS = 20, 120.0
 MISS_CHANCE = 0.02
 """For a flaky failure, the accepted chance of taking a failing candidate for a passing one."""
 MOST_REPEATS = 40
+SLOW_SECONDS = 2.0
+"""For quicker checks, working out what comes next costs more than it saves."""
 
 
 def compiler_seconds(verdict: Verdict) -> float:
@@ -79,8 +83,21 @@ class Search:
         self._margin = MARGIN
         self._patience, self._slowest, self._pass = max(1.0, settings.seconds * FIRST_PATIENCE), 0.0, "start"
         self.problem = Problem(
-            dialect, checker, goal, graph, goal.verdict, self._limits, deadline, on_verdict=self._seen
+            dialect,
+            checker,
+            goal,
+            graph,
+            goal.verdict,
+            self._limits,
+            deadline,
+            on_verdict=self._seen,
+            on_idle=self._look_ahead,
         )
+        self._coming: list[Pass] = []
+
+    def _look_ahead(self) -> None:
+        if compiler_seconds(self.problem.verdict) > SLOW_SECONDS and not self.problem.goal.is_a_limit:
+            rehearse(self.problem, [*self._coming, explain])
 
     def _seen(self, graph: Graph, verdict: Verdict, accepted: bool) -> None:
         if not verdict.outcome.is_failure:
@@ -113,17 +130,18 @@ class Search:
             yield
         except Invalid:
             pass
-        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # A fault of ours in one step should not cost the user a night's reduction.
+        except STEP_FAULTS as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             self.faults[name] = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
 
     def _run(self, passes: list[Pass]) -> bool:
         before = self.problem.graph
-        for run_pass in passes:
+        for position, run_pass in enumerate(passes):
+            self._coming = list(dict.fromkeys([*passes[position:], *STRUCTURE, *DETAIL]))
             with self.step(run_pass.__name__.replace("_", " ")):
                 run_pass(self.problem)
             self._take_back_false_hangs()
+        self._coming = []
         return self.problem.graph is not before
 
     def _take_back_false_hangs(self) -> None:

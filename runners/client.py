@@ -1,6 +1,7 @@
 """Starts workers, and calls jobs in them."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from nnrepro.text import one_line, printable
 
 TELEMETRY_OFF = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 STARTUP_SECONDS = 600
+FULL_BYTES, NEARLY_FULL_BYTES = 64 << 10, 8 << 30
 
 
 class Closed(Exception):
@@ -105,6 +107,8 @@ class _Worker:
             if reply.code == 0 and reply.limit is None and (folder / "result").exists():
                 result = wire.load(str(folder / "result"))
                 reply.value, reply.error, reply.returned = (result.get("value"), result.get("error"), "value" in result)
+            if not reply.returned and (reply.code or reply.error or not (folder / "result").exists()):
+                _require_room(self._scratch, reply)
             return reply
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -127,9 +131,17 @@ class _Worker:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
+def _require_room(scratch: Path, reply: Reply) -> None:
+    """What fails on a full disk says nothing about a compiler."""
+    said = os.strerror(errno.ENOSPC)
+    least = NEARLY_FULL_BYTES if said in reply.log else FULL_BYTES  # a compiler may have removed what it began
+    if not reply.limit and scratch.exists() and shutil.disk_usage(scratch).free < least:
+        raise OSError(errno.ENOSPC, said, tempfile.gettempdir())
+
+
 def _stage_times(folder: Path) -> dict[str, float]:
     path = folder / "stages"
-    marks = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+    marks = [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
     times = [float(mark[1]) for mark in marks] + [time.time()]
     seconds: dict[str, float] = {}
     for (name, _), start, end in zip(marks, times, times[1:], strict=False):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnrepro.errors import InputError, NoVerdict
+from nnrepro.errors import CannotWork, InputError, NoVerdict
 from nnrepro.masking import key_line, mask
 from nnrepro.runners.client import Reply
 from nnrepro.runners.interface import Runner
@@ -69,7 +69,7 @@ def raise_if_not_a_verdict(reply: Reply) -> None:
         if first["type"] == "TheirError":
             raise InputError(f"your model's file raised {their_error(reply)}")
         if first["type"] in ("BadModel", "Unavailable"):
-            raise InputError(one_line(first["message"], 500))
+            raise (InputError if first["type"] == "BadModel" else CannotWork)(one_line(first["message"], 500))
         if first["type"] == "NotApplicable":
             raise NoVerdict(one_line(_headline(first["message"])))
 

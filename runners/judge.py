@@ -165,7 +165,7 @@ def _compared(reply: Reply, expected: Expected, compiler: Compiler, settings: Se
     found = agreement(reply.value, expected, compiler.precision, settings)
     timings = {"reference": spent, **reply.stages, "compare": time.monotonic() - began}
     if compiler.runner.runs_on_host and not found.difference:
-        message = "there is no device to run on; on the host, the graph that was compiled agrees with the reference"
+        message = f"there is no device to run on; on the host, {found.message or 'it agrees with the reference'}"
         return Verdict(Signature(Outcome.COMPILED, Stage.COMPARE), message, reply.log, timings)
     signature = Signature(Outcome.MISMATCH if found.difference else Outcome.PASS, Stage.COMPARE)
     return Verdict(signature, found.message, reply.log, timings, found.difference, found.amplified_rounding)

@@ -57,6 +57,15 @@ def _descendants() -> dict[int, int]:
     return found
 
 
+def _bytes_in(folder: str) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return size
+
+
 def _kill_all(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
@@ -86,10 +95,14 @@ class _Log:
 
 
 def run(
-    job: Callable[[], None], timeout: float, memory: int, control: int, started: Callable[[int], None]
+    job: Callable[[], None], folder: str, timeout: float, memory: int, control: int, started: Callable[[int], None]
 ) -> dict[str, Any]:
-    """Fork, and call `job`. Anything readable on `control`, its end included, cancels the job."""
+    """Fork, and call `job`. Anything readable on `control`, its end included, cancels the job.
+
+    `memory` also bounds what the job writes into its `folder`.
+    """
     reader, writer = os.pipe()
+    given = _bytes_in(folder)
     began = time.monotonic()
     child = os.fork()
     if child == 0:
@@ -124,7 +137,7 @@ def run(
             elif now - began > timeout:
                 limit = "timeout"
             elif now > next_poll:
-                limit = "memory" if sum(_descendants().values()) > memory else None
+                limit = "memory" if max(sum(_descendants().values()), _bytes_in(folder) - given) > memory else None
                 # Listing processes is slow on a busy machine: spend a small share of the time on it.
                 next_poll = now + max(POLL_SECONDS, 20 * (time.monotonic() - now))
     finally:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnrepro.runners import nudge, torch_models
 from nnrepro.runners.interface import QUANTISED, NotApplicable
+from nnrepro.runners.quantising import Quantiser, overwrite
 from nnrepro.runners.torch_models import BadModel, dtype_name, tensors_in, to_array, to_numpy, unoptimised
 
 
@@ -31,23 +32,6 @@ class _Watcher(TorchDispatchMode):
         if before is not None and not torch.equal(before, torch.get_rng_state()):
             self.random.add(func.overloadpacket.__name__)
         self.dtypes.update(dtype_name(tensor) for tensor in tensors_in(result))
-        return result
-
-
-class _Quantiser(_Watcher):
-    """Moves the result of every op as far as rounding it to 8 bits could."""
-
-    def __init__(self, rng: np.random.Generator) -> None:
-        super().__init__()
-        self._rng = rng
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # Quantisers give these a fixed range, however little of it the values use.
-        least_range = 2.0 if func.overloadpacket.__name__.strip("_") in ("sigmoid", "softmax", "tanh") else 0.0
-        for tensor in [] if func.is_view else tensors_in(result):
-            if tensor.is_floating_point():
-                _write(tensor, nudge.roughened(to_numpy(tensor), self._rng, least_range))
         return result
 
 
@@ -110,31 +94,32 @@ def run(model: dict[str, Any], cwd: str) -> dict[str, Any]:
     }
 
 
-def _write(tensor: torch.Tensor, array: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # an expanded tensor cannot be written to
-        tensor.detach().copy_(torch.from_numpy(array.astype(np.float64)))
-
-
 def _nudge(tensor: torch.Tensor, precision: str, rng: np.random.Generator) -> None:
     array = to_numpy(tensor)
-    if nudge.can_nudge(array) or (precision == QUANTISED and tensor.is_floating_point()):
-        _write(tensor, nudge.nudged(array, precision, rng))
+    if nudge.can_nudge(array):
+        overwrite(tensor, nudge.nudged(array, precision, rng))
 
 
 def probe(model: dict[str, Any], cwd: str, given: dict[str, Any], precision: str, seeds: list[int]) -> list[Any]:
     """One run for each seed with inputs and weights nudged; with seed 0, a run in float64 as well."""
     module, _ = _load(model, cwd)
-    results = []
-    for seed in seeds:
+    quantiser, results = Quantiser(), []
+
+    def moved_run(rng: np.random.Generator | None) -> dict[str, Any]:
         torch_models.restore_state(module, given["names"], given["state"])
-        rng, inputs = np.random.default_rng(seed), torch_models.unpack(given["inputs"])
-        weights = [t for t in torch_models.plain_state(module).values() if t.numel() >= nudge.SMALLEST_WEIGHT]
-        for tensor in (*inputs, *weights):
+        inputs, weights = torch_models.unpack(given["inputs"]), torch_models.plain_state(module).values()
+        if precision == QUANTISED:
+            return _arrays(quantiser.run(lambda: _call(module, inputs), [*inputs, *weights], rng), inputs)
+        assert rng
+        for tensor in (*inputs, *(weight for weight in weights if weight.numel() >= nudge.SMALLEST_WEIGHT)):
             _nudge(tensor, precision, rng)
+        return _arrays(_call(module, inputs), inputs)
+
+    if precision == QUANTISED:
+        moved_run(None)
+    for seed in seeds:
         with contextlib.suppress(Exception):  # a nudge that makes the model invalid shows nothing
-            with _Quantiser(rng) if precision == QUANTISED else contextlib.nullcontext():
-                outputs = _call(module, inputs)
-            results.append(_arrays(outputs, inputs))
+            results.append(moved_run(np.random.default_rng(seed)))
     if 0 in seeds:
         torch_models.restore_state(module, given["names"], given["state"])
         inputs = tuple(t.double() if t.is_floating_point() else t for t in torch_models.unpack(given["inputs"]))

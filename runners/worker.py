@@ -108,7 +108,7 @@ def main() -> None:
             request = json.loads(line)
             sys.stdout.flush()
             job = functools.partial(_work, request, [requests.fileno(), replies])
-            limits = request["timeout"], request["memory"]
+            limits = request["folder"], request["timeout"], request["memory"]
             reply(**supervise.run(job, *limits, requests.fileno(), lambda pid: reply(child=pid)))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

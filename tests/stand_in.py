@@ -34,6 +34,11 @@ def misbehave(fault, marker):
         hoard = []
         while len(hoard) < 200:
             hoard.append(b"x" * (10 << 20))
+    if fault == "disk":
+        with open("dump", "wb") as file:
+            for _ in range(600):
+                file.write(bytes(1 << 20))
+        time.sleep(600)
     if fault in ("hang", "daemon"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", marker], start_new_session=True)

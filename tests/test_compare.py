@@ -42,6 +42,17 @@ def test_the_floor_follows_the_coarsest_dtype_in_use():
     assert kind([1.000001], [1], np.float64) == "values"
 
 
+def test_noise_near_zero_does_not_excuse_the_large_elements():
+    expected, probes = [0.01, 0.01, 0.01, 60], [[0.05, 0.01, 0.01, 60.1]]
+    assert kind([0.2, 0.01, 0.01, 60.5], expected, probes=probes) is None
+    assert kind([0.01, 0.01, 0.01, 0], expected, probes=probes) == "values"
+
+
+def test_a_quantised_tensor_has_one_step_for_all_its_elements():
+    assert kind([0.4, 100], [0, 100], precision="quantised") is None
+    assert kind([9, 100], [0, 100], precision="quantised") == "values"
+
+
 def test_tolerance_follows_the_measured_noise():
     assert kind([1.05], [1], probes=[[1.02]]) is None
     assert kind([1.5], [1], probes=[[1.02]]) == "values"

@@ -30,6 +30,7 @@ def check(judge, path, compiler, inputs=None, **settings):
         ("kill-worker", "crash at compile: SIGKILL"),
         ("hang", "timeout at compile"),
         ("memory", "memory at compile"),
+        ("disk", "memory at compile"),
         ("wrong", "mismatch at compare"),
         ("fallback", "fallback at compile: _ of _ ops left on the host"),
         ("unsupported", "unsupported at compile: Sin"),
@@ -146,3 +147,47 @@ def test_generated_indices_are_in_range(tmp_path):
     ids = load_file(write_onnx(tmp_path, body), tell=notes.append).inputs["ids"]
     assert ids.shape == (1, 200) and np.unique(ids).tolist() == [0, 1, 2]
     assert "1x200" in notes[0]
+
+
+def test_a_reference_that_contradicts_the_declared_shape_does_not_judge(judge, tmp_path):
+    pool = 'y = MaxPool<auto_pad = "SAME_LOWER", kernel_shape = [3, 3], strides = [2, 2]>(x)'
+    path = write_onnx(tmp_path, f"g (float[1,1,5,5] x) => (float[1,1,3,3] y) {{ {pool} }}")
+    references = judge.references.for_onnx(load_file(path), path)
+    assert {reference.outputs[0].shape for reference in references} == {(1, 1, 3, 3)}
+
+
+def test_a_runner_that_ran_a_parallel_op_before_the_fork_does_not_hang(judge, tmp_path):
+    (runner := tmp_path / "eager.py").write_text(
+        "from nnrepro.runners.interface import Runner\n"
+        "def prepare(kind):\n    import torch\n    torch.set_num_threads(2)\n    torch.ones(1 << 20).exp()\n"
+        "RUNNER = Runner('eager', 'torch', '', None, lambda module, inputs: module, prepare, keeps_structure=True)"
+    )
+    path = write_torch(tmp_path, "def forward(self, x): return x.exp()", "torch.ones(1 << 20)")
+    assert check(judge, path, str(runner), timeout=30).outcome == "pass"
+
+
+@pytest.mark.parametrize(
+    ("line", "coarse"),
+    [("return x.sigmoid(), x * 50", False), ("s = x.sigmoid(); return s, torch.cat([s, x * 50])", True)],
+)
+def test_the_quantised_bound_knows_that_a_concatenation_shares_one_scale(judge, tmp_path, line, coarse):
+    expected = judge.references.for_torch(load_file(write_torch(tmp_path, f"def forward(self, x): {line}")))
+    moved = max(np.abs(run["outputs"][0] - expected.outputs[0]).max() for run in expected.probe("quantised", [1, 2]))
+    assert 0.1 < moved < 1 if coarse else 0 < moved < 0.01
+
+
+def test_executorch_says_when_it_delegates_nothing(judge, tmp_path):
+    needs("executorch")
+    path = write_torch(tmp_path, "def forward(self, x): return x.flip(0)")
+    assert check(judge, path, "executorch").outcome == "fallback"
+    assert check(judge, path, "executorch:delegate=portable").outcome == "pass"
+
+
+def test_iree_keeps_float64_only_where_the_model_has_it(judge, tmp_path):
+    needs("iree")
+    pool = "g (float[1,1,4,4] x) => (float[1,1,4,4] y) { y = MaxPool<kernel_shape = [2, 2], pads = [0, 0, 1, 1]>(x) }"
+    assert check(judge, write_onnx(tmp_path, pool), "iree").outcome == "pass"
+    assert (
+        check(judge, write_onnx(tmp_path, "g (double[9] x) => (double[9] y) { y = Mul(x, x) }"), "iree").outcome
+        == "pass"
+    )

@@ -67,11 +67,8 @@ def bundle(
         )
     )
     if case.verdict:
-        print(
-            one_line(
-                f"Verified: in a fresh process, {SCRIPT} shows the same {case.outcome} on {case.compiler} {case.release}."
-            )
-        )
+        where = one_line(f"{case.compiler} {case.release}")
+        print(f"Verified: in a fresh process, {SCRIPT} shows the same {case.outcome} on {where}.")
     else:
         print(f"Not verified: {case.compiler.name} is not installed here, and the issue text says so.")
     if found.record.original_weights:

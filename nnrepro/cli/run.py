@@ -36,7 +36,8 @@ def run(
 
     folders = [require_corpus(corpus).resolve() for corpus in corpora or [BUILT_IN]]
     # pytest would report these too, but at length, and under xdist once for each worker.
-    for compiler in compilers or []:
+    is_here = not any(argument.startswith("--tx") for argument in context.args)
+    for compiler in (compilers or []) * is_here:
         require_installed(parse_compiler(compiler), python)
     entries = [load_entry(entry) for folder in folders for entry in entry_folders(folder)]
     if not entries:

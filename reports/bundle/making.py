@@ -89,7 +89,7 @@ def model_parts(case: Case, fragment: Fragment, judge: Judge, scrub: Scrubber, f
 def written(case: Case, parts: Parts, plain: bool, folder: Path) -> Evidence:
     body = script_body(case, parts, plain)
     found = environment(case, body)
-    script = header(found.requires_python, found.requirements) + body
+    script = header(case, found) + body
     for name, content in {SCRIPT: script.encode(), **parts.beside}.items():
         (folder / name).write_bytes(content)
     return Evidence(parts, script, found)

@@ -36,7 +36,7 @@ class Scrubber:
         own = [Path.home(), Path.cwd(), Path(tempfile.gettempdir()), Path(sys.prefix), Path(__file__).parents[2]]
         private = {str(spelling) for folder in (*own, *folders) for spelling in (folder.absolute(), folder.resolve())}
         prefixes = [re.escape(folder) for folder in sorted(private - {"/", "/usr"}, key=len, reverse=True)]
-        self._paths = re.compile(rf"(?<![\w.])(?:{'|'.join([*prefixes, _HOMES])})(?![\w-])(?:[/\\]+({_PART}))*")
+        self._paths = re.compile(rf"(?:(?<![\w.])(?:{'|'.join(prefixes)})|{_HOMES})(?![\w-])(?:[/\\]+({_PART}))*")
         words = {value: "redacted" for name, value in os.environ.items() if _is_telling(name, value)}
         host = socket.gethostname()
         words |= dict.fromkeys((host, host.partition(".")[0]), "host")

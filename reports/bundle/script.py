@@ -1,6 +1,7 @@
 """Assembles `repro.py` around the code that the runner really executes."""
 
 import ast
+import json
 import math
 import re
 import sys
@@ -8,10 +9,12 @@ from dataclasses import dataclass, field
 
 from nnrepro.formatting import formatted
 from nnrepro.reports.bundle.case import Case
+from nnrepro.reports.bundle.environment import Environment
 from nnrepro.reports.bundle.gather import Function, Gatherer, definition, names_bound
 from nnrepro.reports.bundle.literals import WIDTH
 from nnrepro.reports.bundle.simplify import fix_parameter, simplified
 from nnrepro.runners.jobs import flatten
+from nnrepro.text import one_line
 from nnrepro.verdict import Outcome
 
 FILES = "repro_files"
@@ -29,7 +32,7 @@ if len(sys.argv) == 1:  # run again as a process group, to stop whatever the com
 faulthandler.dump_traceback_later({seconds}, exit=True)  # a hang ends in "Timeout", with the stack"""
 _CRASH = "faulthandler.enable()  # a crash ends in the signal's name, with the stack"
 _MEMORY = "resource.setrlimit(resource.RLIMIT_DATA, ({size} << 20,) * 2)  # a blow-up ends in a failed allocation"
-_IMPORTS = {"np": "numpy as np", "onnx.reference": "onnx.reference", "pytree": "torch.utils._pytree as pytree"}
+_IMPORTS = {"np": "numpy as np", "onnx.reference": "onnx.reference"}
 _IMPORTS |= {name: name for name in ("contextlib", "faulthandler", "os", "resource", "subprocess", "sys")}
 _IMPORTS |= {name: name for name in ("ml_dtypes", "onnx", "torch")}
 
@@ -125,9 +128,15 @@ def _may_return_none(function: Function) -> bool:
     return is_none or not isinstance(last, ast.Return) or isinstance(last.value, ast.Call)
 
 
-def header(python: str, requirements: list[str]) -> str:
-    listed = ", ".join(f'"{requirement}"' for requirement in requirements)
-    return (
-        f'# /// script\n# requires-python = "{python}"\n# dependencies = [{listed}]\n# ///\n'
-        "# Run it with `uv run repro.py`, or with python. It exits 0 once the bug is fixed.\n"
-    )
+def header(case: Case, found: Environment) -> str:
+    runner = case.compiler.runner
+    # Under a name that its makers do not publish, anyone could.
+    public = [text for text in found.requirements if runner.on_pypi or not text.startswith(runner.distribution)]
+    lines = [
+        "/// script",
+        f'requires-python = "{found.requires_python}"',
+        f"dependencies = {json.dumps(public)}",
+        "///",
+    ]
+    how = "with `uv run repro.py`, or with python" if runner.on_pypi else f"beside {one_line(runner.install)}"
+    return "".join(f"# {line}\n" for line in lines) + f"\n# Run it {how}. It exits 0 once the bug is fixed.\n"

@@ -83,7 +83,7 @@ def _flat(case: Case, expected: Expected, build: str) -> str:
     def arrays(run: dict[str, Any]) -> list[Array]:
         return [run["inputs"][position] for position in mutated] + list(run["outputs"])
 
-    leaves = "pytree.tree_leaves(expected)" if expected.torch["structure"] != "T" else "[expected]"
+    leaves = "torch.utils._pytree.tree_leaves(expected)" if expected.torch["structure"] != "T" else "[expected]"
     lines = [f"actual = compiled(*{build}()[1])"]
     if mutated:
         lines.append(f"written = [inputs[i] for i in {mutated}] if len(actual) > {len(expected.outputs)} else []")
@@ -92,7 +92,7 @@ def _flat(case: Case, expected: Expected, build: str) -> str:
         array = "t.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if t.dtype == torch.bfloat16 else t.numpy()"
     else:
         array = "t.numpy()"
-    lines.append(f"expected = [{array} for t in {leaves}]")
+    lines.append(f"expected = [{array} for t in {leaves}]".replace("t.numpy() for t in [expected]", "expected.numpy()"))
     return "\n".join([*lines, comparison(case, expected, arrays)])
 
 
