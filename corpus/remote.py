@@ -72,7 +72,7 @@ class Sender:
         for name in _FORWARDED:
             values = value if isinstance(value := getattr(option, name), list) else [value]
             arguments += [f"--{name.replace('_', '-')}={one}" for one in values if one is not None]
-        config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)
+        config.invocation_params = dataclasses.replace(config.invocation_params, args=tuple(arguments))
 
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
         channel = gateway.remote_exec(_PROBE)

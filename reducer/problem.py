@@ -45,8 +45,10 @@ class Problem:
     repeats: int = 1
     """How often a candidate runs before it counts as passing; more than once for a flaky failure."""
     on_verdict: Callable[[Graph, Verdict, bool], None] = lambda graph, verdict, accepted: None
-    on_idle: Callable[[], None] = lambda: None
+    on_idle: Callable[["Future[Verdict]"], None] = lambda awaited: None
     """Called before waiting for a check, while there is room for more."""
+    most_ahead: Callable[[], int] = lambda: 1
+    """How many of a pass's candidates to check at a time."""
     side_finds: dict[str, tuple[Graph, Verdict]] = field(default_factory=dict)
     """For each other failure seen, the smallest graph that showed it."""
 
@@ -70,7 +72,7 @@ class Problem:
                 raise OutOfBudget
             future, first = first or self.checker.submit(self.dialect, graph, self.settings(), attempt), None
             if not future.done() and self.checker.has_room:
-                self.on_idle()
+                self.on_idle(future)
             verdict = future.result()
             if self.goal.matches(verdict) or verdict.outcome is Outcome.INVALID:
                 break
@@ -84,7 +86,7 @@ class Problem:
         smaller = ((tag, graph) for tag, graph in tagged if graph.nodes and graph.sort_key < self.graph.sort_key)
         ahead: deque[tuple[Item, Graph, Future[Verdict]]] = deque()
         while True:
-            while len(ahead) < self.checker.jobs and (offer := next(smaller, None)):
+            while len(ahead) < self.most_ahead() and (offer := next(smaller, None)):
                 ahead.append((*offer, self.checker.submit(self.dialect, offer[1], self.settings())))
             if not ahead:
                 return []

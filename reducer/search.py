@@ -5,6 +5,7 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 import psutil
@@ -12,12 +13,11 @@ import psutil
 from nnrepro.reducer.checker import Checker
 from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.edits import cut_to
-from nnrepro.reducer.explain import explain
 from nnrepro.reducer.goal import Goal
 from nnrepro.reducer.graph import Graph
 from nnrepro.reducer.passes import DETAIL, GUESSES, STRUCTURE, Pass
 from nnrepro.reducer.problem import STEP_FAULTS, Problem
-from nnrepro.reducer.rehearsal import rehearse
+from nnrepro.reducer.rehearsal import Rehearser
 from nnrepro.runners.references import Invalid
 from nnrepro.settings import Settings
 from nnrepro.verdict import Outcome, Verdict
@@ -82,24 +82,21 @@ class Search:
         self.faults: dict[str, str] = {}
         self._margin = MARGIN
         self._patience, self._slowest, self._pass = max(1.0, settings.seconds * FIRST_PATIENCE), 0.0, "start"
-        self.problem = Problem(
-            dialect,
-            checker,
-            goal,
-            graph,
-            goal.verdict,
-            self._limits,
-            deadline,
-            on_verdict=self._seen,
-            on_idle=self._look_ahead,
-        )
-        self._coming: list[Pass] = []
+        self.problem = Problem(dialect, checker, goal, graph, goal.verdict, self._limits, deadline)
+        self._rehearser = Rehearser(self.problem)
+        self.problem.on_verdict, self.problem.on_idle = self._seen, self._rehearse
+        self.problem.most_ahead = lambda: self._rehearser.candidates_ahead() if self._is_slow else checker.jobs
 
-    def _look_ahead(self) -> None:
-        if compiler_seconds(self.problem.verdict) > SLOW_SECONDS and not self.problem.goal.is_a_limit:
-            rehearse(self.problem, [*self._coming, explain])
+    @property
+    def _is_slow(self) -> bool:
+        return compiler_seconds(self.problem.verdict) > SLOW_SECONDS and not self.problem.goal.is_a_limit
+
+    def _rehearse(self, awaited: "Future[Verdict]") -> None:
+        if self._is_slow:
+            self._rehearser.rehearse(awaited)
 
     def _seen(self, graph: Graph, verdict: Verdict, accepted: bool) -> None:
+        self._rehearser.note(accepted)
         if not verdict.outcome.is_failure:
             self._slowest = max(self._slowest, compiler_seconds(verdict))
         if accepted:
@@ -137,11 +134,11 @@ class Search:
     def _run(self, passes: list[Pass]) -> bool:
         before = self.problem.graph
         for position, run_pass in enumerate(passes):
-            self._coming = list(dict.fromkeys([*passes[position:], *STRUCTURE, *DETAIL]))
+            self._rehearser.begin(passes, position, before)
             with self.step(run_pass.__name__.replace("_", " ")):
                 run_pass(self.problem)
             self._take_back_false_hangs()
-        self._coming = []
+        self._rehearser.begin([] if passes is DETAIL else STRUCTURE, 0, self.problem.graph)
         return self.problem.graph is not before
 
     def _take_back_false_hangs(self) -> None:

@@ -219,7 +219,7 @@ class Solver:
 
     def _convolution(self, node: Node, inputs: Sequence[Spec | None], now: Sizes) -> Iterator[Sizes]:
         convolution = self._dialect.convolution(node)
-        data, weight = [*inputs, None][:2]
+        data, weight = [*inputs, None, None][:2]
         if not convolution or not data or not weight or len(data.shape) != len(weight.shape):
             return
         channels, groups = data.shape[1], now[convolution.groups] if convolution.groups else 1

@@ -37,6 +37,7 @@ class ClusterJudge(Judge):
         self._releases: dict[tuple[Compiler, str], str] = {}
         self._sending: dict[str, threading.Lock] = defaultdict(threading.Lock)
         try:
+            distributed.comm.resolve_address(address)  # a client with a bad one fails again when it is collected
             self._client: Any = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
             self._client.wait_for_workers(1, timeout=WORKER_SECONDS)
         except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """What runs in a Dask worker: it keeps the files that it was sent, and a warm judge, for each client."""
 
 import contextlib
+import itertools
 import pickle
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from nnrepro.scratch import scratch_folder
 from nnrepro.settings import Settings
 from nnrepro.verdict import Verdict
 
+SPARE_BYTES = 2 << 30
+"""Of tensors that the client has dropped. A later cut often gives the same ones again."""
 IDLE_SECONDS = 3600.0
 """A client that was killed never says that it is done."""
 
@@ -119,18 +122,25 @@ def _unpacked(session: _Session, contents: Contents) -> Fragment:
     return TorchFragment(path, contents.function, None if contents.inputs is None else inputs)
 
 
+def _tidy(session: _Session, contents: Contents) -> None:
+    for path in list(session.folder.rglob("*")):
+        if path.is_file() and path not in session.held and path.stat().st_size <= INLINE_BYTES:
+            path.unlink()
+    gone = [session.path(contents.folder, file) for file in reversed(contents.gone) if file not in contents.large]
+    gone = [path for path in gone if path in session.held]
+    for path, total in zip(gone, itertools.accumulate([path.stat().st_size for path in gone]), strict=True):
+        if total > SPARE_BYTES:
+            del session.held[path]
+            path.unlink()
+
+
 def check(name: str, python: str | None, packed: bytes) -> Verdict | Missing:
     parcel: Parcel = pickle.loads(packed)  # packed, or Dask would take it apart in search of futures
     contents, worker = parcel.contents, distributed.get_worker().address
     with _session(name, python) as session:
         with _lock:
-            if session.running == 1:  # so nothing is reading them
-                needed = {session.path(contents.folder, file) for file in contents.large}
-                kept = session.held.keys() - {session.path(contents.folder, file) for file in contents.gone} | needed
-                for path in [path for path in session.folder.rglob("*") if path.is_file() and path not in kept]:
-                    if path in session.held or path.stat().st_size <= INLINE_BYTES:
-                        session.held.pop(path, None)
-                        path.unlink()
+            if session.running == 1:  # so nothing is reading its files
+                _tidy(session, contents)
             lacking = {
                 file: digest for file, digest in contents.large.items() if lacks(name, contents.folder, file, digest)
             }

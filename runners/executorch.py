@@ -71,6 +71,7 @@ RUNNER = Runner(
         r"Operator torch\._ops\.([\w.]+) is not in Core ATen opset",
         r"Missing operator: \[\d+\] ([\w:.]+)",
         r"Missing out variants: \{([^}]+)\}",
+        r"should be (contiguous or channels-last)",
     ],
     reason_in_log={"run": r"^\[(?!cpuinfo|threadpool)\w+\.(?:cpp|h):\d+\] (.+)"},
 )

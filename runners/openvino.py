@@ -73,7 +73,7 @@ RUNNER = Runner(
     compile_onnx=compile_onnx,
     compile_torch=compile_torch,
     options={"shapes": ["static", "dynamic"]},
-    refusals=[r"No conversion rule found for operations: ([^\n]+)"],
+    refusals=[r"No conversion rule found for operations: ([^\n]+)", r"Translation for \S+ do(?:es)? not support (\w+)"],
     takes_torchscript=True,
     precision="float32",
 )

@@ -32,7 +32,7 @@ class Contents:
     large: dict[str, str]
     """With each one's hash."""
     gone: list[str]
-    """Large files of earlier checks that are needed no more."""
+    """Large files of earlier checks that the client has dropped, oldest first."""
 
 
 class Shipment(NamedTuple):

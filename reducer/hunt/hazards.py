@@ -108,8 +108,7 @@ def _of_node(graph: Graph, node: Node, inputs: list[Array], outputs: list[Array]
         yield "a tie"
     if name in _SCATTERS | {"setitem"} and any(a.dtype.kind == "i" and np.unique(a).size < a.size for a in inputs[1:2]):
         yield "undefined behaviour"
-    written = {graph.root(node.inputs[position]) for position in node.writes}
-    if any(graph.root(other) in written for position, other in enumerate(node.inputs) if position not in node.writes):
+    if node.writes and len(set(map(graph.root, node.inputs))) < len(node.inputs):
         yield "undefined behaviour"  # a copy between parts of one tensor that may overlap
     if is_float(x) and x.size and outputs:
         yield from _of_steps(node, inputs, outputs, margin)

@@ -51,6 +51,7 @@ class _Changer:
         self._arrays = {name: source.array for name, source in graph.sources.items()}
         self._arrays |= trace_of(seed.dialect, graph).values
         self._data = [name for name, source in graph.sources.items() if not source.structural]
+        self._free = [name for name in self._data if name not in seed.vocabulary.weights(graph)]
 
     def _solved(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph | None:
         graph = self._graph.edited(nodes=tuple(nodes), nesting=None).with_sources(self._choose.sources)
@@ -85,7 +86,7 @@ class _Changer:
         return self._graph.with_sources(changed)
 
     def another_layout(self) -> Graph | None:
-        source = self._graph.sources[name := self._choose.of(self._data)]
+        source = self._graph.sources[name := self._choose.of(self._free)]
         flipped = replace(source, is_input=not source.is_input, dynamic=(), order=())
         changed = (
             self._choose.one(self._seed.vocabulary.laid_out(self._choose, source), flipped)
@@ -109,7 +110,7 @@ class _Changer:
     def an_op_before(self) -> Graph | None:
         position = self._choose.number(len(self._graph.nodes))
         reader = self._graph.nodes[position]
-        name, array = self._tensor([n for n in reader.inputs if n in self._data or n in self._graph.producer])
+        name, array = self._tensor([n for n in reader.inputs if n in self._free or n in self._graph.producer])
         new = self._seed.vocabulary.new_nodes(self._choose, name, array)
         nodes = list(self._graph.nodes)
         nodes[position : position + 1] = [*new, reader.rewired({name: (*new[-1].outputs, name)[0]})]
@@ -172,7 +173,7 @@ def _is_small(dialect: Dialect, graph: Graph) -> bool:
 
 def _neighbour(seed: Seed, choose: Choices, others: Sequence[Seed], keeps_ops: bool) -> Neighbour | None:
     changes = [change for change in _CHANGES if not (keeps_ops and change is _Changer.another_op)]
-    graph, made = seed.graph, []
+    graph, made = seed.graph, list[str]()
     for _ in range(1 + choose.number(MOST_CHANGES)):
         for change in (choose.of(changes) for _ in range(TRIES)):
             with contextlib.suppress(Unfit, Invalid, IndexError):  # the last: no such axis or element

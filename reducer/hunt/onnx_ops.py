@@ -225,6 +225,9 @@ class OnnxVocabulary:
         )
         return convert.with_call(node, replace(node.call, proto=proto), {})
 
+    def weights(self, graph: Graph) -> set[str]:
+        return set()
+
     def laid_out(self, choose: Choices, source: Source) -> Source:
         # Sizes that are equal share a symbol, as they would in an exported model.
         symbols = tuple(choose.one(f"size{size}", "") if size > 1 else "" for size in source.array.shape)

@@ -124,6 +124,9 @@ class TorchVocabulary:
         new = (not old) if isinstance(old, bool) else choose.one(old + 1, old - 1, -1, 0, 2)
         return with_call(node, node.call.mapped(lambda at, leaf: new if at == place else leaf))
 
+    def weights(self, graph: Graph) -> set[str]:
+        return {node.inputs[ref.position] for node in graph.nodes for ref in node.call.state.values()}
+
     def laid_out(self, choose: Choices, source: Source) -> Source:
         rank = source.array.ndim
         order = tuple(choose.one([0, 2, 3, 1], choose.order(rank)) if rank == 4 else choose.order(rank))

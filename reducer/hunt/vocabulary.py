@@ -33,7 +33,7 @@ class Choices:
         return self.one(*items)
 
     def axis(self, rank: int) -> int:
-        return self.of([*range(rank), *range(-rank, 0)])
+        return self.of(list(range(rank)) + list(range(-rank, 0)))
 
     def axes(self, rank: int) -> list[int]:
         return self.order(rank)[: self.of(range(1, rank + 1))]
@@ -81,13 +81,17 @@ def fill_for(like: Array, positive: bool, seed: int) -> Fill:
 
 
 class Vocabulary(Protocol):
-    dtypes: Sequence[str]
+    @property
+    def dtypes(self) -> Sequence[str]: ...
 
     def new_nodes(self, choose: Choices, operand: str, array: Array) -> list[Node]:
         """Some op on `operand`. The last node's first output is the result."""
 
     def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
         """`node`, whose first input is `array`, with other attributes."""
+
+    def weights(self, graph: Graph) -> set[str]:
+        """The sources that have to stay constants of their node."""
 
     def laid_out(self, choose: Choices, source: Source) -> Source:
         """An input with dynamic axes, or with other strides."""

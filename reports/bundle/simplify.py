@@ -7,9 +7,8 @@ from typing import Any
 
 from nnrepro.reports.bundle.gather import Function, bound_name, names_bound
 
-_GUARDS = ("NotApplicable", "Unavailable")
-"""They only give a better message for what would fail anyway."""
 _VERDICTS = ("Fallback", "Unsupported")
+_ERRORS = (*_VERDICTS, "NotApplicable", "Unavailable")
 
 
 def reads(*trees: ast.AST) -> Counter[str]:
@@ -52,10 +51,6 @@ def _value(node: ast.expr) -> Any:
     return eval(ast.unparse(node), {"__builtins__": {}})  # only ever on constants
 
 
-def _raises(statement: ast.stmt, names: tuple[str, ...]) -> bool:
-    return isinstance(statement, ast.Raise) and ast.unparse(statement.exc or statement).startswith(names)
-
-
 class _Fold(ast.NodeTransformer):
     """Takes the branches that constants decide, and drops what only the harness needs."""
 
@@ -75,9 +70,7 @@ class _Fold(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> Any:
         self.generic_visit(node)
-        if _is_constant(node.test):
-            return node.body if _value(node.test) else node.orelse
-        return node.orelse if _raises(node.body[0], _GUARDS) else node
+        return (node.body if _value(node.test) else node.orelse) if _is_constant(node.test) else node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
@@ -108,7 +101,7 @@ class _Fold(ast.NodeTransformer):
         self.generic_visit(node)
         last: Any = node.keywords[-1] if node.keywords else None
         if last and last.arg is None and isinstance(last.value, ast.Dict) and None not in last.value.keys:
-            pairs = list(zip(last.value.keys, last.value.values, strict=True))
+            pairs: list[tuple[Any, ast.expr]] = list(zip(last.value.keys, last.value.values, strict=True))
             if all(_is_constant(key) for key, _ in pairs):
                 node.keywords[-1:] = [ast.keyword(_value(key), value) for key, value in pairs]
         return node
@@ -131,7 +124,7 @@ def _calls(module: ast.Module, function: Function) -> list[ast.Call] | None:
 
 def _inline(module: ast.Module, function: Function, calls: list[ast.Call]) -> None:
     """Put the one expression of a helper where it is called."""
-    result = function.body[0].value if isinstance(function.body[0], ast.Return) else None
+    result: Any = function.body[0].value if isinstance(function.body[0], ast.Return) else None
     if result is None or names_bound(result):
         return
     parameters = [argument.arg for argument in function.args.args]
@@ -199,5 +192,5 @@ def simplified(body: list[ast.stmt], wanted: set[str], keeps_handlers: bool) -> 
             if function.name not in wanted and (calls := _calls(module, function)):
                 _drop_parameters(function, calls)
                 _inline(module, function, calls)
-    errors: dict[str, ast.expr] = dict.fromkeys((*_GUARDS, *_VERDICTS), ast.Name("RuntimeError", ast.Load()))
+    errors: dict[str, ast.expr] = dict.fromkeys(_ERRORS, ast.Name("RuntimeError", ast.Load()))
     return [_Substitute(errors).visit(statement) for statement in module.body]
