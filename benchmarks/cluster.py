@@ -48,6 +48,8 @@ def run(model, folder, size, kills=False):
         if kills:
             threading.Timer(KILL_SECONDS, workers[0].kill).start()
         measured, result = nnrepro_reduce(model, folder, "--check", CHECK, "--scheduler", address)
+    if measured.code:
+        sys.exit(f"the reduction failed; see {folder}.log")
     checks = result["checks"] + result["explain_checks"]
     print(f"{folder.name}: {measured.seconds:.0f} s, {checks} checks, {result['ops_after']} ops", flush=True)
     return measured.seconds, ((folder / "model.onnx").read_bytes(), result["conditions"])

@@ -161,7 +161,8 @@ class _Explainer:
         return iter(sorted(found, key=lambda graph: (-graph.ops, len(graph.outputs))))
 
     def vary_ops(self) -> None:
-        for node in self.graph.nodes:
+        # That a lone op matters goes without saying.
+        for node in self.graph.nodes if len(self.graph.nodes) > 1 else ():
             result = next(filter(None, map(self.result, self._variants(node))), None)
             self.report(result, f"{self.title(node)}: {{}} without it")
             for plain, candidate in with_plain_ops(self.dialect, self.graph, node.key):

@@ -98,12 +98,14 @@ def lacks(name: str, folder: str, file: str, digest: str) -> bool:
 
 
 def receive(name: str, folder: str, file: str, digest: str, start: int, size: int, chunk: bytes) -> None:
-    path = _sessions[name].path(folder, file)
-    _sessions[name].held.pop(path, None)
-    with path.open("ab" if start else "wb") as stream:
-        stream.write(chunk)
-    if start + len(chunk) == size:
-        _sessions[name].held[path] = digest
+    session = _sessions[name]
+    path = session.path(folder, file)
+    with _lock:  # or the file, while still empty, could be tidied away
+        session.held.pop(path, None)
+        with path.open("ab" if start else "wb") as stream:
+            stream.write(chunk)
+        if start + len(chunk) == size:
+            session.held[path] = digest
 
 
 def _unpacked(session: _Session, contents: Contents) -> Fragment:

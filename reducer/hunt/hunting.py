@@ -36,7 +36,7 @@ from nnrepro.verdict import Outcome, Verdict
 CHECK_SECONDS = 60.0
 """The default limit: every neighbour is tiny."""
 REDUCTION_SECONDS = 120.0
-ONNX_WEIGHT = 6
+ONNX_WEIGHT = 10
 """An ONNX check costs a fraction of a PyTorch one, so ONNX entries are drawn this much more often."""
 
 

@@ -22,11 +22,11 @@ from nnrepro.reducer.passes.sizes import UNBOUNDED
 from nnrepro.reducer.shapes import Solver
 from nnrepro.runners.references import SMALL_ELEMENTS, Invalid
 
-BATCH = 40
-"""Examples in one run of Hypothesis."""
-MOST_CHANGES, TRIES, MOST_NODES, MOST_RANK = 4, 3, 16, 5
-BARREN_BATCHES = 3
-"""So many in a row with nothing new mean that there are no more neighbours."""
+BATCH, CHOICE_BYTES = 100, 1024
+"""Examples in one run of Hypothesis, and the size of each."""
+MOST_CHANGES, TRIES, MOST_NODES, MOST_RANK = 6, 3, 16, 5
+MOST_BARREN = 100
+"""So many draws in a row with nothing new mean that there are no more neighbours."""
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,12 @@ class _Changer:
         return self._solved(self._graph.with_node(varied).nodes, self._graph.outputs)
 
     def another_dtype(self) -> Graph | None:
-        old, new = self._tensor(self._data)[1].dtype, np.dtype(self._choose.of(self._seed.vocabulary.dtypes))
+        numeric = [name for name in self._data if self._arrays[name].dtype.kind in "iuf"]
+        old, new = self._tensor(numeric)[1].dtype, np.dtype(self._choose.of(self._seed.vocabulary.dtypes))
         changed = {}
         for name in self._data:
             if (source := self._graph.sources[name]).array.dtype == old:
-                changed[name] = replace(source, array=np.abs(source.array).astype(new))
+                changed[name] = replace(source, array=np.abs(source.array).clip(max=100).astype(new))
                 if is_float(source.array) or new.kind == "f":
                     is_positive = bool((source.array > 0).all())
                     changed[name] = changed[name].filled(
@@ -145,8 +146,8 @@ class _Changer:
 
 
 _CHANGES: list[Callable[[_Changer], Graph | None]] = [
-    *[_Changer.another_size, _Changer.another_attribute, _Changer.an_op_after, _Changer.an_op_before] * 2,
-    *[_Changer.another_op] * 2,
+    *[_Changer.an_op_after, _Changer.an_op_before] * 4,
+    *[_Changer.another_size, _Changer.another_attribute, _Changer.another_op] * 2,
     _Changer.another_dtype,
     _Changer.another_layout,
     _Changer.another_rank,
@@ -185,8 +186,9 @@ def _neighbour(seed: Seed, choose: Choices, others: Sequence[Seed], keeps_ops: b
     return Neighbour(seed, graph, made) if made else None
 
 
-def _batch(seeds: Sequence[Seed], others: Sequence[Seed], seed: int, keeps_ops: bool) -> list[Neighbour]:
-    drawn: list[Neighbour | None] = []
+def _batch(seed: int) -> list[bytes]:
+    """The choices of each neighbour are one draw. Drawn one by one, most examples would repeat an earlier one's."""
+    drawn: list[bytes] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -197,15 +199,9 @@ def _batch(seeds: Sequence[Seed], others: Sequence[Seed], seed: int, keeps_ops: 
         derandomize=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(strategies.data())
-    def draw(data: strategies.DataObject) -> None:
-        def number(count: int) -> int:
-            if count < 1:
-                raise Unfit
-            return data.draw(strategies.integers(0, count - 1))
-
-        choose = Choices(number)
-        drawn.append(_neighbour(choose.of(seeds), choose, others, keeps_ops))
+    @hypothesis.given(strategies.binary(min_size=CHOICE_BYTES, max_size=CHOICE_BYTES))
+    def draw(choices: bytes) -> None:
+        drawn.append(choices)
 
     with tempfile.TemporaryDirectory(prefix="nnrepro-") as home:
         set_hypothesis_home_dir(home)  # or it leaves a folder wherever the user is
@@ -213,7 +209,7 @@ def _batch(seeds: Sequence[Seed], others: Sequence[Seed], seed: int, keeps_ops: 
             draw()
         finally:
             set_hypothesis_home_dir(None)
-    return list(filter(None, drawn))
+    return drawn
 
 
 def _identity(graph: Graph) -> int:
@@ -229,12 +225,12 @@ def neighbours(
 ) -> Iterator[Neighbour]:
     """The same sequence for the same `seed`. `others` may be joined on; with `keeps_ops`, no op is replaced."""
     seen, barren = {_identity(one.graph) for one in seeds}, 0
-    for batch in itertools.count():
-        if barren == BARREN_BATCHES or not may_go_on():
+    for drawn in itertools.chain.from_iterable(_batch(seed << 32 | batch) for batch in itertools.count()):
+        if barren == MOST_BARREN or not may_go_on():
             return
-        barren += 1
-        for neighbour in _batch(seeds, others, seed << 32 | batch, keeps_ops):
-            if (identity := _identity(neighbour.graph)) not in seen:
-                seen.add(identity)
-                barren = 0
-                yield neighbour
+        barren, choose = barren + 1, Choices(drawn)
+        neighbour = _neighbour(choose.of(seeds), choose, others, keeps_ops)
+        if neighbour and (identity := _identity(neighbour.graph)) not in seen:
+            seen.add(identity)
+            barren = 0
+            yield neighbour

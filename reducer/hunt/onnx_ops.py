@@ -170,7 +170,8 @@ OPS: dict[str, Draw] = {
     **dict.fromkeys(_UNARY.split(), _alone),
 }
 _FUSED = ("Add", "Mul", "Div", "Transpose", "Reshape", "MatMul", "Relu", "Cast", "Slice", "Concat", "Pad", "Clip")
-"""Optimisers' patterns are mostly made of these, so they are drawn as often as all the others."""
+"""Optimisers' patterns are mostly made of these, so they get a third of the draws."""
+_WITH_PARAMETERS = tuple(op for op, draw in OPS.items() if draw is not _alone)
 _COMMUTABLE = ("Add", "Mul", "Sub", "Div", "Max", "Min", "Concat", "Less")
 
 
@@ -203,7 +204,11 @@ class OnnxVocabulary:
         return convert.to_node(choose.key(), helper.make_node(op, inputs, [output], **attributes), {})
 
     def new_nodes(self, choose: Choices, operand: str, array: Array) -> list[Node]:
-        return [self._node(choose, choose.of(choose.one(_FUSED, tuple(OPS))), operand, array, choose.name())]
+        return [
+            self._node(
+                choose, choose.of(choose.one(_FUSED, _WITH_PARAMETERS, tuple(OPS))), operand, array, choose.name()
+            )
+        ]
 
     def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
         if node.op in OPS and len(node.outputs) == 1 and sum(name in graph.producer for name in node.inputs[1:]) == 0:

@@ -1,7 +1,7 @@
 """What a hunt needs of one kind of model, past what its dialect gives the reducer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -14,15 +14,20 @@ SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65)
 """Small ones, and those around the widths of vectors and tiles."""
 
 
-@dataclass
 class Choices:
-    """Every choice in a neighbour comes from Hypothesis, through this."""
+    """Turns the bytes that Hypothesis drew into every choice of one neighbour."""
 
-    number: Callable[[int], int]
-    """Draws from 0 up to, but not including, its argument."""
-    sources: dict[str, Source] = field(default_factory=dict)
-    """The inputs and constants that new nodes have asked for."""
-    _names: int = 0
+    def __init__(self, drawn: bytes) -> None:
+        self._numbers = itertools.cycle(np.frombuffer(drawn, "<u2").tolist())
+        self._names = 0
+        self.sources: dict[str, Source] = {}
+        """The inputs and constants that new nodes have asked for."""
+
+    def number(self, count: int) -> int:
+        """From 0 up to, but not including, `count`."""
+        if count < 1:
+            raise Unfit
+        return int(next(self._numbers)) % count
 
     def one(self, *items: Item) -> Item:
         return items[self.number(len(items))]
