@@ -135,7 +135,7 @@ class Solver:
                 try:
                     turned = self._dialect.with_numbers(node, numbers) if numbers else node
                     self._inferred[key] = self._dialect.infer(turned, inputs)
-                except Misfit:
+                except (Misfit, OverflowError):  # the latter: a multiple of "to the end"
                     self._inferred[key] = None
             result = self._inferred[key]
             if result is None:

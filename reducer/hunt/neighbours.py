@@ -19,6 +19,7 @@ from nnrepro.reducer.graph import Graph, Node
 from nnrepro.reducer.hunt.hazards import hazard
 from nnrepro.reducer.hunt.vocabulary import SIZES, Choices, Unfit, Vocabulary, fill_for
 from nnrepro.reducer.passes.sizes import UNBOUNDED
+from nnrepro.reducer.problem import STEP_FAULTS
 from nnrepro.reducer.shapes import Solver
 from nnrepro.runners.references import SMALL_ELEMENTS, Invalid
 
@@ -177,7 +178,7 @@ def _neighbour(seed: Seed, choose: Choices, others: Sequence[Seed], keeps_ops: b
     graph, made = seed.graph, list[str]()
     for _ in range(1 + choose.number(MOST_CHANGES)):
         for change in (choose.of(changes) for _ in range(TRIES)):
-            with contextlib.suppress(Unfit, Invalid, IndexError):  # the last: no such axis or element
+            with contextlib.suppress(Unfit, Invalid, *STEP_FAULTS):  # such as no axis to pick
                 changed = change(_Changer(seed, graph, choose, others))
                 has_input = changed and any(source.is_input for source in changed.sources.values())
                 if changed and has_input and _is_small(seed.dialect, changed) and is_fair(seed.dialect, changed):
