@@ -1,6 +1,7 @@
 """Bundles every measured failure of the corpus, in an environment without nnrepro.
 
-Each script has to fail there, and to exit 0 on every release that is recorded as passing.
+Each script has to fail there, and to exit 0 on every release that is recorded as passing. Few bugs have a fixed
+release, so each compiler also gets the script of a model that it compiles rightly.
 
     python benchmarks/repros.py OUTPUT [PATTERN]    # PATTERN selects by "entry compiler"
 """
@@ -14,12 +15,16 @@ import tempfile
 import venv
 from pathlib import Path
 
-from nnrepro.corpus.entry import BUILT_IN, Entry, Failure, entry_folders, load_entry
+from nnrepro.corpus.entry import BUILT_IN, Entry, Failure, entry_folders, find_entry, load_entry
 from nnrepro.errors import InputError, NoVerdict
-from nnrepro.reports.bundle.making import SCRIPT, NotReproduced, make_bundle
+from nnrepro.reports.bundle.case import Case
+from nnrepro.reports.bundle.making import SCRIPT, NotReproduced, make_bundle, model_parts, written
+from nnrepro.reports.bundle.privacy import Scrubber
 from nnrepro.runners.judge import Judge
-from nnrepro.runners.registry import installed_releases, interpreter_for, parse_compiler
+from nnrepro.runners.registry import installed_compilers, installed_releases, interpreter_for, parse_compiler
 from nnrepro.runners.workers import Workers
+
+RIGHT_EVERYWHERE = "yolov5_focus"
 
 
 def without_nnrepro(folder: Path) -> str:
@@ -55,8 +60,21 @@ def try_one(entry: Entry, failure: Failure, bare: Judge, others: Judge, folder: 
     return bundle.files[SCRIPT].count(b"\n"), statuses
 
 
+def exits_0_when_right(compiler: str, judge: Judge, folder: Path) -> bool:
+    entry = find_entry(RIGHT_EVERYWHERE, [])
+    chosen = parse_compiler(compiler)
+    python, pretended = (
+        interpreter_for(chosen, None) or judge.workers.python,
+        Failure(compiler=str(chosen), outcome="error", evidence="reported"),
+    )
+    case = Case(entry.record.model_copy(update={"failures": [pretended]}), chosen, False, entry.settings, python)
+    folder.mkdir(parents=True, exist_ok=True)
+    written(case, model_parts(case, entry.fragment(), judge, Scrubber(), folder), True, folder)
+    return subprocess.run([str(python), SCRIPT], cwd=folder, capture_output=True).returncode == 0
+
+
 def main(output: Path, pattern: str) -> int:
-    lengths, fixed, problems = [], [], 0
+    lengths, fixed, right, problems = [], [], [], 0
     with (
         tempfile.TemporaryDirectory() as scratch,
         Judge(Workers(without_nnrepro(Path(scratch)))) as bare,
@@ -76,10 +94,16 @@ def main(output: Path, pattern: str) -> int:
                 lengths.append(lines)
                 fixed += statuses.values()
                 print(f"{'PROBLEM ' * any(statuses.values())}{label}: {lines} lines {statuses or ''}", flush=True)
+        for compiler in (
+            [] if pattern else [*map(str, installed_compilers()), "ethos-u==" + str(installed_releases()["executorch"])]
+        ):
+            right.append(exits_0_when_right(compiler, bare, output / f"right-{compiler}"))
+            print(f"{'PROBLEM ' * (not right[-1])}{RIGHT_EVERYWHERE} {compiler}", flush=True)
+    print(f"{sum(right)} of {len(right)} compilers' scripts exit 0 on a model that they get right")
     print(f"{len(lengths)} of {len(lengths) + problems} scripts fail the same way")
     print(f"{fixed.count(0)} of {len(fixed)} runs on a passing release exit 0")
     print(f"lines: median {statistics.median(lengths or [0])}, most {max(lengths, default=0)}")
-    return int(problems > 0 or any(fixed))
+    return int(problems > 0 or any(fixed) or not all(right))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`--update`: rewrites entries' records from a run's results, and keeps their comments."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,8 @@ def update_entry(folder: Path, results: list[Result], accept_new: bool) -> bool:
     for table, old, new in zip(document.get("failures", []), before.failures, after.failures, strict=False):
         _assign(table, failure_table(old), failure_table(new))
     text = tomlkit.dumps(document)
+    if "passes" not in before.model_fields_set:
+        text = re.sub(r"(?m)(?<!\n\n)^\[passes\]$", "\n[passes]", text, count=1)
     for failure in after.failures[len(before.failures) :]:
         text = text.rstrip() + "\n\n" + tomlkit.dumps({"failures": [failure_table(failure)]})
     write_atomically(folder / FILE, text)
