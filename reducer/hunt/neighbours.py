@@ -79,7 +79,7 @@ class _Changer:
         changed = {}
         for name in self._data:
             if (source := self._graph.sources[name]).array.dtype == old:
-                changed[name] = replace(source, array=np.abs(source.array).clip(max=100).astype(new))
+                changed[name] = replace(source, array=np.array(np.abs(source.array).clip(max=100), new))
                 if is_float(source.array) or new.kind == "f":
                     is_positive = bool((source.array > 0).all())
                     changed[name] = changed[name].filled(
