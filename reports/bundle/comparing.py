@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnrepro.compare import Array, coarsest, is_float, tolerance
+from nnrepro.compare import FLOORS, Array, coarsest, is_float, tolerance
 from nnrepro.reports.bundle.case import Case
 from nnrepro.reports.bundle.script import MISMATCH
 from nnrepro.runners.agreement import FIRST_SEEDS, MORE_SEEDS, TIE_SEEDS
@@ -69,11 +69,13 @@ def precision_note(case: Case, expected: Expected) -> str:
     difference = case.verdict and case.verdict.difference
     if not difference or difference.kind != "values" or not np.isfinite(difference.excess):
         return ""
+    note = f"This is not rounding: the error is {difference.excess:,.0f} times the tolerance"
+    if FLOORS[case.compiler.precision] > FLOORS["float32"]:
+        return f"{note} for {case.compiler.precision} arithmetic."
     runs = expected.probe(expected.precision, FIRST_SEEDS)
     pairs = [pair for run in runs for pair in zip(run["outputs"], expected.outputs, strict=False)]
     gaps = [np.abs(a.astype(np.float64) - b) for a, b in pairs if a.shape == b.shape and b.dtype.kind == "f"]
     moved = max((float(gap[np.isfinite(gap)].max(initial=0)) for gap in gaps), default=None)
     how = "moving the inputs by a unit in the last place"
     how += " or running in float64" * (bool(expected.torch) and len(runs) > 1)
-    note = f"This is not rounding: the error is {difference.excess:,.0f} times the tolerance."
-    return note + ("" if moved is None else f" By {how}, the reference moves by at most {moved:.1g}.")
+    return f"{note}." + ("" if moved is None else f" By {how}, the reference moves by at most {moved:.1g}.")

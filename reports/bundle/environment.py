@@ -42,7 +42,8 @@ class Environment:
     @property
     def requirements(self) -> list[str]:
         pins = [name + (f"=={public_release(version)}" if version else "") for name, version in self.packages.items()]
-        return pins + self.extras
+        named = {Requirement(extra).name for extra in self.extras}
+        return self.extras + [pin for pin in pins if Requirement(pin).name not in named]
 
 
 def _modules(script: str) -> set[str]:

@@ -106,6 +106,10 @@ class _Fold(ast.NodeTransformer):
                 node.keywords[-1:] = [ast.keyword(_value(key), value) for key, value in pairs]
         return node
 
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        self.generic_visit(node)
+        return ast.Constant(_value(node)) if all(map(_is_constant, node.values)) else node
+
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         self.generic_visit(node)
         is_text = isinstance(node.value, ast.Constant) and node.conversion == -1 and not node.format_spec
