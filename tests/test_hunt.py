@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 
@@ -10,7 +11,9 @@ from nnrepro.loading import load_file
 from nnrepro.reducer.hunt.hazards import hazard
 from nnrepro.reducer.hunt.hunting import Hunt
 from nnrepro.reducer.hunt.neighbours import neighbours
+from nnrepro.reducer.hunt.onnx_ops import OnnxVocabulary
 from nnrepro.reducer.hunt.seeds import load_seed
+from nnrepro.reducer.hunt.vocabulary import Choices, Unfit
 from nnrepro.reducer.onnx.dialect import forms
 from nnrepro.reducer.store import Store
 from nnrepro.reducer.torch import capture
@@ -108,6 +111,18 @@ def test_neighbours_are_valid_varied_and_the_same_for_a_seed(judge, tmp_path, na
     assert "invalid" not in {
         judge.check(fragment, parse_compiler(compiler), Settings()).outcome for fragment in written
     }
+
+
+@pytest.mark.parametrize(("opset", "wraps"), [(18, False), (19, True)])
+def test_a_value_of_a_later_opset_is_not_drawn(opset, wraps):
+    modes = set()
+    for seed in range(40):
+        with contextlib.suppress(Unfit):
+            node = OnnxVocabulary(opset)._node(
+                Choices(np.random.RandomState(seed).bytes(64)), "Pad", "x", np.ones(4), "y"
+            )
+            modes.add(node.call.proto.attribute[0].s)
+    assert b"edge" in modes and (b"wrap" in modes) == wraps
 
 
 def hunted(judge, entries, output):

@@ -133,8 +133,8 @@ class _Changer:
 
     def another_entry(self) -> Graph | None:
         """It reads one of this graph's outputs in place of one of its inputs."""
-        kind = type(self._seed.vocabulary)
-        other = self._choose.of([seed for seed in self._others if isinstance(seed.vocabulary, kind)]).graph
+        fitting = [seed for seed in self._others if self._seed.vocabulary.can_hold(seed.vocabulary, seed.graph)]
+        other = self._choose.of(fitting).graph
         output, array = self._tensor(self._graph.outputs)
         fed = self._choose.of([n for n, s in other.sources.items() if s.is_input and s.array.dtype == array.dtype])
         names = {name: self._choose.name() for name in (*other.sources, *other.producer)} | {fed: output}

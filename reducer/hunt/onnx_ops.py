@@ -10,7 +10,7 @@ from onnx import helper
 
 from nnrepro.compare import Array
 from nnrepro.reducer.graph import Graph, Node, Source
-from nnrepro.reducer.hunt.vocabulary import Choices, Unfit
+from nnrepro.reducer.hunt.vocabulary import Choices, Unfit, Vocabulary
 from nnrepro.reducer.onnx import convert
 
 Parameters = dict[str, Any]
@@ -195,7 +195,10 @@ class OnnxVocabulary:
             inputs.append(value)
         while not inputs[-1]:
             inputs.pop()
-        if parameters.keys() - schema.attributes.keys():
+        # References take a later opset's values, such as Pad's "wrap", where the specification does not.
+        texts = [value for value in parameters.values() if isinstance(value, str)]
+        described = " ".join([schema.doc or "", *(attribute.description for attribute in schema.attributes.values())])
+        if parameters.keys() - schema.attributes.keys() or any(text not in described for text in texts):
             raise Unfit
         inputs = choose.one(inputs, inputs[::-1]) if op in _COMMUTABLE else inputs
         attributes = {
@@ -229,6 +232,14 @@ class OnnxVocabulary:
             [*kept, helper.make_attribute(name, choose.axis(array.ndim) if name == "axis" else choose.one(1, 0))]
         )
         return convert.with_call(node, replace(node.call, proto=proto), {})
+
+    def can_hold(self, other: Vocabulary, graph: Graph) -> bool:
+        def version(node: Node, opset: int) -> int | None:
+            return getattr(convert.schema_of(node.op, "", opset), "since_version", None)
+
+        return isinstance(other, OnnxVocabulary) and all(
+            version(node, self._opset) == version(node, other._opset) for node in graph.nodes
+        )
 
     def weights(self, graph: Graph) -> set[str]:
         return set()

@@ -8,7 +8,7 @@ import torch
 
 from nnrepro.compare import Array
 from nnrepro.reducer.graph import Graph, Node, Source
-from nnrepro.reducer.hunt.vocabulary import Choices
+from nnrepro.reducer.hunt.vocabulary import Choices, Vocabulary
 from nnrepro.reducer.torch.calls import Call, Ref, with_call
 
 Draw = Callable[[Choices, Array], tuple[Any, ...]]
@@ -123,6 +123,9 @@ class TorchVocabulary:
         place, old = choose.of([(place, leaf) for place, leaf in node.call.leaves() if type(leaf) in (bool, int)])
         new = (not old) if isinstance(old, bool) else choose.one(old + 1, old - 1, -1, 0, 2)
         return with_call(node, node.call.mapped(lambda at, leaf: new if at == place else leaf))
+
+    def can_hold(self, other: Vocabulary, graph: Graph) -> bool:
+        return isinstance(other, TorchVocabulary)
 
     def weights(self, graph: Graph) -> set[str]:
         return {node.inputs[ref.position] for node in graph.nodes for ref in node.call.state.values()}

@@ -95,6 +95,9 @@ class Vocabulary(Protocol):
     def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
         """`node`, whose first input is `array`, with other attributes."""
 
+    def can_hold(self, other: "Vocabulary", graph: Graph) -> bool:
+        """Whether `graph`, which is written in `other`, means the same in this one."""
+
     def weights(self, graph: Graph) -> set[str]:
         """The sources that have to stay constants of their node."""
 
