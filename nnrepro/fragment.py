@@ -17,6 +17,8 @@ class OnnxFragment:
     model: "onnx.ModelProto" = field(repr=False)
     """External data stays on disk, beside `path`."""
     inputs: dict[str, Array] = field(repr=False)
+    is_exported: bool = False
+    """Eager PyTorch has vouched for what unoptimised ONNX Runtime makes of it, so that alone judges."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ RUNNER = Runner(
     prepare=prepare,
     compile_torch=compile_torch,
     options={"target": ["ethos-u55-128"]},
+    refusals=[r"Expecting input to have dtype torch.float32, but got dtype: torch.(\w+)"],
     precision=QUANTISED,
     runs_on_host=True,
 )

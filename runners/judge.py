@@ -138,7 +138,10 @@ class Judge:
             )
         model, arrays = read_model(path), expected.torch["before"]
         return OnnxFragment(
-            path, model, {value.name: arrays[input_position(value.name)] for value in fed_inputs(model)}
+            path,
+            model,
+            {value.name: arrays[input_position(value.name)] for value in fed_inputs(model)},
+            is_exported=True,
         )
 
     def _check_exported(self, fragment: TorchFragment, compiler: Compiler, settings: Settings) -> Verdict:

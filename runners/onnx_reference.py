@@ -43,11 +43,11 @@ def _options(threads: int) -> Any:
 
 def _require_declared_shape(output: Any, value: onnx.ValueInfoProto) -> None:
     """The checker has held the declared shape against the specification, so where they differ the evaluator errs."""
-    dims = value.type.tensor_type.shape.dim
-    if isinstance(output, np.ndarray) and len(dims) == output.ndim:
-        for dim, size in zip(dims, output.shape, strict=True):
-            if dim.HasField("dim_value") and 0 <= dim.dim_value != size:
-                raise ValueError(f"it computes {value.name!r} with the shape {output.shape}, not as declared")
+    declared = value.type.tensor_type
+    if isinstance(output, np.ndarray) and declared.HasField("shape"):
+        sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in declared.shape.dim]
+        if len(sizes) != output.ndim or any(0 <= size != got for size, got in zip(sizes, output.shape, strict=True)):
+            raise ValueError(f"it computes {value.name!r} with the shape {output.shape}, not as declared")
 
 
 def _evaluator(engine: str, path: str, small: bool, model: onnx.ModelProto | None = None) -> Callable[[Inputs], Any]:

@@ -114,7 +114,7 @@ class References:
                 for engine in engines:
                     ask(engine)
 
-        ask(*((STRICT, FAST) if small else (self.required or FAST,)))
+        ask(*((STRICT, FAST) if small and not fragment.is_exported else (self.required or FAST,)))
         if self.required and isinstance(results[self.required], str):
             raise Invalid(one_line(f"{self.required}: {results[self.required]}"))
         if STRICT not in results and isinstance(results[FAST], str):

@@ -191,3 +191,10 @@ def test_iree_keeps_float64_only_where_the_model_has_it(judge, tmp_path):
         check(judge, write_onnx(tmp_path, "g (double[9] x) => (double[9] y) { y = Mul(x, x) }"), "iree").outcome
         == "pass"
     )
+
+
+def test_eager_settles_a_dispute_between_the_onnx_references(judge, tmp_path):
+    path = write_torch(
+        tmp_path, "def forward(self, x): return F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)", "torch.ones(1, 1, 1, 2)"
+    )
+    assert check(judge, path, "onnxruntime").outcome == "pass"

@@ -43,7 +43,8 @@ def _scrubbed(fragment: OnnxFragment, scrub: Scrubber, folder: Path) -> OnnxFrag
     onnx.load_external_data_for_model(model, str(fragment.path.parent))
     scrub.onnx(model)
     onnx.save(model, folder / "model.onnx")
-    return OnnxFragment(folder / "model.onnx", model, {scrub(name): array for name, array in fragment.inputs.items()})
+    inputs = {scrub(name): array for name, array in fragment.inputs.items()}
+    return replace(fragment, path=folder / "model.onnx", model=model, inputs=inputs)
 
 
 def _with_drawn_inputs(case: Case, fragment: OnnxFragment, judge: Judge) -> tuple[OnnxFragment, dict[str, str]]:
