@@ -5,6 +5,7 @@ makes every pass and the explanation run. It prints the verdicts, and any intern
 every n-th case.
 """
 
+import re
 import sys
 import tempfile
 import traceback
@@ -16,7 +17,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from nnrepro.errors import InputError
+from nnrepro.errors import InputError, NoVerdict
 from nnrepro.loading import load_file
 from nnrepro.onnx_files import all_nodes
 from nnrepro.reducer.plan import Plan
@@ -41,13 +42,15 @@ class Present(Judge):
 def run(case, judge, present, folder):
     onnx.save(case.model, path := folder / "model.onnx")
     arrays = [onnx.numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else a for a in case.data_sets[0][0]]
-    if not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
-        return "inputs that are not tensors"
-    inputs = {value.name: np.asarray(array) for value, array in zip(case.model.graph.input, arrays, strict=True)}
-    fragment = load_file(path, inputs=inputs)
-    verdict = judge.check(fragment, COMPILER, Settings())
-    if (outcome := verdict.outcome) not in (Outcome.PASS, Outcome.UNSUPPORTED):
-        print(f"{case.name}: {outcome}: {one_line(verdict.message, 200)}", flush=True)
+    are_tensors = all(isinstance(array, np.ndarray | np.generic) for array in arrays)
+    names = [value.name for value in case.model.graph.input]
+    fragment = load_file(path, inputs=dict(zip(names, map(np.asarray, arrays), strict=True)) if are_tensors else None)
+    try:
+        verdict = judge.check(fragment, COMPILER, Settings())
+        if (outcome := verdict.outcome) not in (Outcome.PASS, Outcome.UNSUPPORTED):
+            print(f"{case.name}: {outcome}: {one_line(verdict.message, 200)}", flush=True)
+    except NoVerdict:
+        outcome = "no verdict"
     if outcome is not Outcome.INVALID:
         present.op = case.model.graph.node[-1].op_type
         (result,) = reduce_model(fragment, COMPILER, present, Plan(folder / "reduced"))
@@ -66,7 +69,7 @@ def main(step=1):
                 try:
                     result = run(case, judge, present, Path(folder))
                 except InputError as error:
-                    result = f"refused ({str(error)[:24]}...)"
+                    result = "refused: " + re.sub(r"'.*?'", "_", one_line(error, 70))
                 except Exception:
                     result = "internal error"
                     print(case.name, traceback.format_exc(limit=-2), flush=True)

@@ -17,10 +17,15 @@ def coarsest(dtypes: set[str]) -> str:
     return max(dtypes & EPSILON.keys(), key=EPSILON.__getitem__, default="float64")
 
 
-def can_nudge(array: Any) -> bool:
-    """Tensors of whole numbers and halves are meant exactly: nudging them would blur Floor, Round and Equal."""
+def can_nudge(array: Any, is_smooth: bool = False) -> bool:
+    """Tensors of whole numbers and halves are meant exactly: nudging them would blur Floor, Round and Equal.
+
+    With `is_smooth`, the model has no such op.
+    """
     if array.dtype.name not in EPSILON:
         return False
+    if is_smooth and array.size >= SMALLEST_WEIGHT:
+        return True
     with np.errstate(all="ignore"):
         doubled = array.reshape(-1)[:: 1 + array.size // 4099].astype(np.float64) * 2
         return bool(np.any(np.isfinite(doubled) & (doubled != np.round(doubled))))

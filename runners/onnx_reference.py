@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ from nnrepro.runners.onnxruntime import run_session
 
 NUDGED_WEIGHT_BYTES = 256 << 20
 Inputs = dict[str, Any]
+_STEPS = re.compile(
+    "Floor|Ceil|Round|Sign|Mod|Cast|Equal|Less|Greater|Max|Min|TopK|Unique|NonZero|OneHot|Quant|Range|Pow|Resize|Grid|Roi"
+    "|Thresh|Shrink|Hardmax|Tree|Label|Binarizer|If|Loop|Scan|Map"
+)
+"""Ops that may jump at a whole number or at a tie, or that hide others."""
 
 
 def prepare() -> None:
@@ -108,13 +114,18 @@ def _nudge_weights(model: onnx.ModelProto, folder: str, precision: str, rng: np.
     return room < NUDGED_WEIGHT_BYTES
 
 
+def _is_smooth(model: onnx.ModelProto) -> bool:
+    return not model.functions and not any(_STEPS.search(node.op_type) for node in model.graph.node)
+
+
 def probe(path: str, inputs: Inputs, engine: str, small: bool, precision: str, seeds: list[int]) -> list[Any]:
     """The outputs of one run for each seed, with the inputs nudged.
 
     Nudged inputs change the rounding of everything after them. Weights are nudged too where that is
     cheap, or where some input, such as a token id, cannot be.
     """
-    movable = {name for name, array in inputs.items() if nudge.can_nudge(array)}
+    is_smooth = small and _is_smooth(onnx.load(path, format="protobuf", load_external_data=False))
+    movable = {name for name, array in inputs.items() if nudge.can_nudge(array, is_smooth)}
     moves_weights = small or not movable or len(movable) < len(inputs)
     evaluate = None if moves_weights else _evaluator(engine, path, small)
     results = []

@@ -274,3 +274,11 @@ def test_amplified_rounding_names_the_op(judge, tmp_path):
     with pytest.raises(NothingToReduce, match=r"rounding that the model amplifies.*jumps at Sin"):
         reduce_real(judge, write_onnx(tmp_path, body), "openvino", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_strings_inside_an_attribute_are_replaced(judge, tmp_path):
+    keys = 'keys_tensor = string[2] {"secret", "b"}, values_tensor = int64[2] {0, 1}, default_tensor = int64[1] {0}'
+    body = f"g (string[2] x) => (int64[2] y) {{ y = ai.onnx.ml.LabelEncoder<{keys}>(x) }}"
+    path = write_onnx(tmp_path, body, opsets='"": 18, "ai.onnx.ml": 4')
+    result = reduce_planted(judge, path, lambda model: "planted", tmp_path / "out")
+    assert "secret" not in result.code

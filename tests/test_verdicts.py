@@ -198,3 +198,8 @@ def test_eager_settles_a_dispute_between_the_onnx_references(judge, tmp_path):
         tmp_path, "def forward(self, x): return F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)", "torch.ones(1, 1, 1, 2)"
     )
     assert check(judge, path, "onnxruntime").outcome == "pass"
+
+
+def test_rounding_on_inputs_of_whole_numbers_is_not_a_mismatch(judge, tmp_path):
+    path = write_onnx(tmp_path, "g (float[1,10,10,1] x) => (float[1,10,10,2] y) { y = DFT<axis = 2>(x) }")
+    assert check(judge, path, "onnxruntime", {"x": np.arange(100, dtype="f4").reshape(1, 10, 10, 1)}).outcome == "pass"

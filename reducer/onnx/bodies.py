@@ -192,5 +192,6 @@ def with_inner_data_replaced(style: Style, graph: Graph, node: Node) -> Graph:
     call: Call = node.call
     call = replace(call, proto=copied(call.proto), function=call.function and copied(call.function))
     for tensor in inner_data(call):
-        tensor.CopyFrom(numpy_helper.from_array(np.ones_like(numpy_helper.to_array(tensor)), tensor.name))
+        array = numpy_helper.to_array(tensor)
+        tensor.CopyFrom(numpy_helper.from_array(Fill(1).array(array.shape, array.dtype), tensor.name))
     return graph.with_node(with_call(node, call, style.functions))
