@@ -15,7 +15,15 @@ from nnrepro.onnx_files import nested_nodes, subgraphs
 from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.edits import cut_out, observed, rewired, trace_of
 from nnrepro.reducer.graph import Fill, Graph, Node, Source
-from nnrepro.reducer.onnx.convert import Call, captured_by, inner_data, marked_structural, split_constants, with_call
+from nnrepro.reducer.onnx.convert import (
+    Call,
+    blank_like,
+    captured_by,
+    inner_data,
+    marked_structural,
+    split_constants,
+    with_call,
+)
 from nnrepro.reducer.onnx.write import Style, rename
 from nnrepro.runners.references import Invalid
 
@@ -192,6 +200,5 @@ def with_inner_data_replaced(style: Style, graph: Graph, node: Node) -> Graph:
     call: Call = node.call
     call = replace(call, proto=copied(call.proto), function=call.function and copied(call.function))
     for tensor in inner_data(call):
-        array = numpy_helper.to_array(tensor)
-        tensor.CopyFrom(numpy_helper.from_array(Fill(1).array(array.shape, array.dtype), tensor.name))
+        tensor.CopyFrom(numpy_helper.from_array(blank_like(numpy_helper.to_array(tensor)), tensor.name))
     return graph.with_node(with_call(node, call, style.functions))

@@ -64,6 +64,13 @@ def _ops(nodes: Iterable[onnx.NodeProto], functions: Functions) -> int:
     )
 
 
+def blank_like(array: Array) -> Array:
+    """Values that say nothing. Strings are often keys, so they differ."""
+    if array.dtype.kind == "O":
+        return np.arange(array.size).astype(str).astype(object).reshape(array.shape)
+    return np.ones_like(array)
+
+
 def inner_data(call: Call) -> Iterator[onnx.TensorProto]:
     """The tensors inside a node's attributes and bodies that may be the user's own numbers."""
     for inner in nested_nodes([call.proto, *(call.function.node if call.function else ())]):
@@ -71,7 +78,7 @@ def inner_data(call: Call) -> Iterator[onnx.TensorProto]:
         for tensor in tensors + [tensor for body in subgraphs(inner) for tensor in body.initializer]:
             array = numpy_helper.to_array(tensor)
             is_structural = array.dtype == np.int64 and array.size <= 8
-            if not is_structural and not ((array == 0) | (array == 1)).all():
+            if not is_structural and not ((array == 0) | (array == blank_like(array))).all():
                 yield tensor
 
 
