@@ -27,4 +27,8 @@ def summary(result: Reduction, flags: list[str]) -> str:
     lines += ["", *(one_line(note, 1000) for note in result.notes)]
     weights = "Some of your values remain in it." if result.original_weights else "None of your values remain in it."
     command = ["nnrepro", "add", folder, "--name", "NAME", *flags]
-    return "\n".join([*lines, f"Saved in {folder}. {weights}", f"Next: {shlex.join(command)}"])
+    lines += [f"Saved in {folder}. {weights}", f"Next: {shlex.join(command)}"]
+    if result.compiler:
+        named = [] if "-c" in flags else ["-c", result.compiler]
+        lines.append("  or: " + shlex.join(["nnrepro", "bundle", folder, *named, *flags, "-o", "DIR"]))
+    return "\n".join(lines)
