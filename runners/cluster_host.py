@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import pickle
+import shutil
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -136,6 +137,15 @@ def _tidy(session: _Session, contents: Contents) -> None:
             path.unlink()
 
 
+def _copy_known(session: _Session, contents: Contents) -> None:
+    """A tensor may have come already under another name or folder. ONNX refuses links, so it is copied."""
+    by_digest = {digest: path for path, digest in session.held.items()}
+    for file, digest in contents.large.items():
+        if digest in by_digest and (path := session.path(contents.folder, file)) not in session.held:
+            shutil.copyfile(by_digest[digest], path)
+            session.held[path] = digest
+
+
 def check(name: str, python: str | None, packed: bytes) -> Verdict | Missing:
     parcel: Parcel = pickle.loads(packed)  # packed, or Dask would take it apart in search of futures
     contents, worker = parcel.contents, distributed.get_worker().address
@@ -143,6 +153,7 @@ def check(name: str, python: str | None, packed: bytes) -> Verdict | Missing:
         with _lock:
             if session.running == 1:  # so nothing is reading its files
                 _tidy(session, contents)
+            _copy_known(session, contents)
             lacking = {
                 file: digest for file, digest in contents.large.items() if lacks(name, contents.folder, file, digest)
             }

@@ -176,11 +176,17 @@ def test_the_script_of_a_founding_report_fails_on_the_neuron_stand_in(judge, tmp
     assert done.returncode == 1 and "3107" in done.stderr.splitlines()[-1]
 
 
+def test_a_stand_in_never_verifies_a_bundle(tmp_path):
+    stand_ins = {"PYTHONPATH": str(ROOT / "tests/stand_ins")}
+    done = nnrepro("bundle", "yolov5_detect", "-c", "neuron", "-o", tmp_path / "out", env=stand_ins)
+    assert "Not verified" in done.stdout and "standin" not in (tmp_path / "out/issue.md").read_text()
+
+
 def test_hostile_and_private_text_reaches_no_file_as_it_was(judge, tmp_path, monkeypatch):
-    monkeypatch.setenv("ACME_TOKEN", "hunter2hunter2")
+    monkeypatch.setenv("ACME_TOKEN", "hunter2#hunter2")
     monkeypatch.setattr(getpass, "getuser", lambda: "someuser")
     monkeypatch.setattr(socket, "gethostname", lambda: "somehost.example.com")
-    private = "/home/someuser/net.py by someuser on somehost, hunter2hunter2"
+    private = "/home/someuser/net.py by someuser on somehost, hunter2#hunter2"
     model = onnx.load(path := write_onnx(tmp_path, SIN))
     model.graph.input[0].name = model.graph.node[0].input[0] = HOSTILE + private
     model.doc_string = model.graph.node[0].name = private

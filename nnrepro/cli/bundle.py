@@ -70,7 +70,7 @@ def bundle(
         where = one_line(f"{case.compiler} {case.release}")
         print(f"Verified: in a fresh process, {SCRIPT} shows the same {case.outcome} on {where}.")
     else:
-        print(f"Not verified: {case.compiler.name} is not installed here, and the issue text says so.")
+        print(f"Not verified: {case.compiler.name} does not run here, and the issue text says so.")
     if found.record.original_weights:
         print("It holds some of your model's values.")
     return 0

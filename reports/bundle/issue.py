@@ -3,7 +3,7 @@
 import contextlib
 import platform
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
@@ -103,7 +103,7 @@ def _summary(case: Case) -> str:
         how = "measured earlier" if case.known[0].evidence == "measured" else "taken from an earlier report"
         said = "\n".join(case.known[0].signature)
         return (
-            f"**Not verified:** {_inline(case.compiler.name)} was not installed where this was written, so the script "
+            f"**Not verified:** {_inline(case.compiler.name)} could not be run where this was written, so the script "
             f"has not been run. The failure is {how}: {subject} {_DOES[case.outcome]} the model below."
         ) + (f"\n\n{_fenced(one_line(said, 1000))}" if said else "")
     text = f"{subject} {_DOES[case.outcome]} the model below" + ", in some runs" * case.is_flaky
@@ -138,7 +138,8 @@ def _facts(case: Case, evidence: Evidence) -> dict[str, str]:
     link = web_link(case.record.source) if is_own else None
     machine = [f"Python {evidence.environment.python}", _system(), hardware()] if case.verdict else []
     reference = "eager PyTorch" if parts.kind == "torch" else "the ONNX reference"
-    is_whole = not parts.beside and len(evidence.script) <= MOST_SCRIPT
+    script = _fenced(evidence.script, "python")
+    is_whole = not parts.beside and len(script) <= MOST_SCRIPT
     where = (
         "this script, which is also in the attached `repro.zip`"
         if is_whole
@@ -156,7 +157,7 @@ def _facts(case: Case, evidence: Evidence) -> dict[str, str]:
         "source": f"Rebuilt from an earlier report: <{link[:500]}>" if link else "",
         "expected": f"The model compiles, and its results agree with {reference}.",
         "steps": f"Run {where}. It exits 0 once the bug is fixed.{ran}",
-        "script": _fenced(evidence.script, "python") if len(evidence.script) <= MOST_SCRIPT else "",
+        "script": script if len(script) <= MOST_SCRIPT else "",
         "mlir": "The input to `iree-compile`, whose flags are in the script, is `model.mlir` in the archive."
         + (f"\n\n{_fenced(evidence.mlir, 'mlir')}" if len(evidence.mlir) <= MOST_MLIR else "")
         if evidence.mlir
@@ -175,12 +176,15 @@ def _facts(case: Case, evidence: Evidence) -> dict[str, str]:
 
 
 def issue_text(case: Case, evidence: Evidence, scrub: Scrubber) -> str:
+    # Before anything is escaped or cut short, which would hide a name from the scrubber.
+    said = {"title": scrub(case.record.title), "conditions": list(map(scrub, case.record.conditions))}
+    verdict = case.verdict and replace(case.verdict, message=scrub(case.verdict.message))
+    case = replace(case, record=case.record.model_copy(update=said), verdict=verdict)
     form, facts = FORMS.get(case.compiler.name, PLAIN), _facts(case, evidence)
-    # The script is private already, and must stay as it was run.
-    facts = {name: text if name in ("script", "source") else scrub(text) for name, text in facts.items()}
+    facts["summary"] = scrub(facts["summary"])  # an option may hold a path
     where = f" at https://github.com/{form.repository}/issues" if form.repository else ""
     lines = [f"<!-- File it yourself{where}: the next line is the title. Attach repro.zip. -->"]
-    lines.append(f"# {form.prefix}{escaped(scrub(_title(case, evidence.parts)))}")
+    lines.append(f"# {form.prefix}{escaped(_title(case, evidence.parts))}")
     for heading, names in form.sections.items():
         lines += [f"### {heading}", *([facts[name] for name in names.split() if facts[name]] or [_FIXED["yours"]])]
     return "\n\n".join(lines) + "\n"

@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nnrepro.corpus.entry import Entry, public_release
-from nnrepro.errors import InputError, NoVerdict
+from nnrepro.corpus.entry import Entry, is_stand_in, public_release
+from nnrepro.errors import CannotWork, InputError, NoVerdict
 from nnrepro.fragment import Fragment, TorchFragment
 from nnrepro.reports.bundle.archive import archive
 from nnrepro.reports.bundle.case import Case
@@ -49,20 +49,22 @@ def _seen(entry: Entry, twin: bool, compiler: Compiler, settings: Settings, judg
     case = Case(entry.record, compiler.for_kind(entry.kind(twin)), twin, settings, None)
     try:
         require_installed(compiler, judge.workers.python)
-    except (NotInstalled, NotInstallable) as error:
-        if not case.known:
-            raise InputError(f"{entry.name} records no failure on {case.compiler}, and {error}") from error
+        if is_stand_in(release := judge.release(compiler, entry.kind(twin))):
+            raise NotInstalled(f"{compiler.name} is only a stand-in here")
+        for _ in range(FLAKY_RUNS if case.is_flaky else 1):
+            if (verdict := judge.check(entry.fragment(twin), compiler, settings)).outcome.is_failure:
+                python = interpreter_for(compiler, judge.workers.python)
+                return replace(
+                    case, python=python and (shutil.which(python) or python), release=release, verdict=verdict
+                )
+    except (NotInstalled, NotInstallable, CannotWork) as error:
+        if not any(failure.evidence != "stand-in" for failure in case.known):
+            raise InputError(f"{entry.name} records no failure on a real {case.compiler}, and {error}") from error
         return replace(case, release=compiler.release or "".join(case.known[0].measured_on[-1:]))
-    python = interpreter_for(compiler, judge.workers.python)
-    case.python, case.release = python and (shutil.which(python) or python), judge.release(compiler, entry.kind(twin))
-    for _ in range(FLAKY_RUNS if case.is_flaky else 1):
-        case.verdict = verdict = judge.check(entry.fragment(twin), compiler, settings)
-        if verdict.outcome.is_failure:
-            return case
     if verdict.outcome is Outcome.INVALID:
         raise Invalid(verdict.message)
     does = "passes" if verdict.outcome is Outcome.PASS else "compiles"
-    raise NotReproduced(f"The model {does} on {case.compiler} {case.release}, so there is nothing to report.")
+    raise NotReproduced(f"The model {does} on {case.compiler} {release}, so there is nothing to report.")
 
 
 def _agreeing(case: Case, fragment: Fragment, judge: Judge) -> dict[str, list[str]]:
@@ -104,7 +106,7 @@ def _verified(case: Case, parts: Parts, judge: Judge, scrub: Scrubber, folder: P
             reply = run_script(judge.workers, case, folder / SCRIPT)
             if shows_the_failure(case, reply):
                 mlir = folder / FILES / "model.mlir"
-                evidence.log = reply.log + (f"\n{case.verdict.message}" if reply.code < 0 else "")
+                evidence.log = scrub(reply.log + (f"\n{case.verdict.message}" if reply.code < 0 else ""))
                 evidence.mlir = scrub(mlir.read_text(errors="replace")) if mlir.exists() else ""
                 return evidence
     assert case.verdict
@@ -142,6 +144,6 @@ def make_bundle(entry: Entry, twin: bool, compiler: Compiler, settings: Settings
         evidence.backends = _simpler_backends(case, evidence.script, judge, folder)
     case.agreeing = _agreeing(case, fragment, judge) if case.verdict or case.record.passes else {}
     script = {SCRIPT: evidence.script.encode(), **parts.beside}
-    extras = {"model.mlir": evidence.mlir, "graph.svg": graph_svg(parts.shown), "log.txt": scrub(evidence.log)}
+    extras = {"model.mlir": evidence.mlir, "graph.svg": graph_svg(parts.shown), "log.txt": evidence.log}
     packed = archive(script | parts.files | {name: text.encode() for name, text in extras.items() if text})
     return Bundle(case, {**script, ISSUE: issue_text(case, evidence, scrub).encode(), ARCHIVE: packed})
