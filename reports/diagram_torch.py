@@ -202,3 +202,14 @@ def torch_diagram(code: str) -> Diagram:
         reader.names[argument.arg] = [reader.diagram.add("input", argument.arg, examples[position : position + 1])]
     reader.run(forward.body)
     return reader.diagram
+
+
+def with_forward(code: str) -> str:
+    """A bare `nn.Sequential` has no `forward` to read, so one is written for it."""
+    nodes = list(ast.walk(ast.parse(code)))
+    chains = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Sequential")]
+    if not chains or any(isinstance(node, ast.FunctionDef) and node.name == "forward" for node in nodes):
+        return code
+    layers = "".join(f"  self.layer{index} = {ast.unparse(layer)}\n" for index, layer in enumerate(chains[0].args))
+    calls = "".join(f"  x = self.layer{index}(x)\n" for index in range(len(chains[0].args)))
+    return f"class Model:\n def __init__(self):\n{layers} def forward(self, x):\n{calls}  return x"

@@ -23,10 +23,10 @@ _DARK = (
 
 
 def _diagram(code: str) -> Diagram:
-    if re.search(r"^[ \t]*def forward\b", code, re.MULTILINE):
-        from nnrepro.reports.diagram_torch import torch_diagram
+    if re.search(r"^[ \t]*def (forward|build)\b", code, re.MULTILINE):
+        from nnrepro.reports.diagram_torch import torch_diagram, with_forward
 
-        return torch_diagram(code)
+        return torch_diagram(with_forward(code))
     from nnrepro.reports.diagram_onnx import onnx_diagram
 
     return onnx_diagram(code)
