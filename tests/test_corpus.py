@@ -4,11 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, nnrepro
+from support import RELU, ROOT, nnrepro, write_onnx
 
-from nnrepro.corpus.entry import BUILT_IN, Failure, Record, entry_folders, load_entry
+from nnrepro.corpus.entry import BUILT_IN, Failure, Record, entry_folders, entry_text, load_entry
 from nnrepro.corpus.expectations import assess
-from nnrepro.corpus.updating import narrowed
+from nnrepro.corpus.results import Result
+from nnrepro.corpus.updating import narrowed, update_entry
 from nnrepro.errors import InputError
 from nnrepro.verdict import Outcome, Signature, Stage, Verdict
 
@@ -157,3 +158,13 @@ def test_the_plugin_leaves_other_projects_flags_alone(tmp_path):
 def test_every_built_in_entry_records_a_failure():
     entries = [load_entry(folder) for folder in entry_folders(BUILT_IN)]
     assert len(entries) >= 39 and [entry.name for entry in entries if not entry.record.failures] == []
+
+
+def test_a_release_seen_with_one_signature_leaves_the_range_of_another(tmp_path):
+    write_onnx(tmp_path, RELU)
+    old = Failure(compiler="tvm", releases="<3", outcome="error", signature="A", evidence="measured", measured_on=["1"])
+    new = old.model_copy(update={"releases": ">1", "signature": ["B"], "measured_on": ["3"]})
+    (tmp_path / "entry.toml").write_text(entry_text(Record(title="t", failures=[old, new])))
+    seen = Result(entry="e", compiler="tvm", release="2", status="known", outcome="error", signature="B")
+    update_entry(tmp_path, [seen], accept_new=False)
+    assert [failure.releases for failure in load_entry(tmp_path).record.failures] == ["<2", ">1"]

@@ -23,6 +23,7 @@ from nnrepro.errors import InputError
 from nnrepro.loading import load_file
 from nnrepro.reducer.plan import Plan
 from nnrepro.reducer.reduction import reduce_model
+from nnrepro.reducer.rehearsal import Rehearser
 from nnrepro.reducer.result import read_result
 from nnrepro.runners.command import Command
 from nnrepro.runners.registry import parse_compiler
@@ -174,3 +175,11 @@ def test_scratch_left_by_a_kill_goes_with_the_next_run(tmp_path, monkeypatch):
         with scratch_folder():
             assert in_use.exists()
     assert not list(tmp_path.iterdir())
+
+
+def test_looking_ahead_on_slow_checks_changes_only_how_many_run(judge, uninterrupted, tmp_path, monkeypatch):
+    monkeypatch.setattr("nnrepro.reducer.search.SLOW_SECONDS", 0)
+    rehearsals = []
+    real = Rehearser.rehearse
+    monkeypatch.setattr(Rehearser, "rehearse", lambda *arguments: rehearsals.append(real(*arguments)))
+    assert reduced(judge, uninterrupted[0], tmp_path, jobs=3) == uninterrupted[1] and rehearsals

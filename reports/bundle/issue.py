@@ -89,6 +89,9 @@ def _title(case: Case, parts: Parts) -> str:
     if case.is_the_entrys_own and was_written:
         return one_line(case.record.title, 200)
     said = case.verdict.message if case.verdict and case.outcome is not Outcome.TIMEOUT else ""
+    if said.startswith("wrong values"):  # which numbers are wrong says less than what it takes
+        telling = [text for text in case.record.conditions if case.is_the_entrys_own and "first op" not in text]
+        said = telling[0].partition(": ")[2] if telling else ""
     said = re.sub(
         r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : |(Exception from|Check '.*?' failed at) \S+|\S*/\S+",
         "",
