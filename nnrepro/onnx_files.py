@@ -113,6 +113,10 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (each.values, each.indices) if isinstance(each, onnx.SparseTensorProto) else (each,)
 
 
+def external_locations(model: onnx.ModelProto) -> set[str]:
+    return {entry.value for tensor in all_tensors(model) for entry in tensor.external_data if entry.key == "location"}
+
+
 def all_names(model: onnx.ModelProto) -> set[str]:
     return {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output) if name}
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from nnrepro.corpus.entry import Entry
 from nnrepro.files import write_npz
 from nnrepro.fragment import Fragment, OnnxFragment, TorchFragment
-from nnrepro.onnx_files import all_tensors
+from nnrepro.onnx_files import external_locations
 from nnrepro.runners.references import References
 from nnrepro.torch_files import IMPORT_ORIGINAL
 
 
 def _copy_onnx(fragment: OnnxFragment, folder: Path) -> OnnxFragment:
-    for location in {e.value for t in all_tensors(fragment.model) for e in t.external_data if e.key == "location"}:
+    for location in external_locations(fragment.model):
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(fragment.path.parent / location, folder / location)
     (folder / "model.onnx").write_bytes(fragment.model.SerializeToString())

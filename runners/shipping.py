@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nnrepro.compare import Array
 from nnrepro.fragment import Fragment, OnnxFragment
-from nnrepro.onnx_files import all_tensors
+from nnrepro.onnx_files import external_locations
 from nnrepro.runners import wire
 from nnrepro.scratch import scratch_folder
 
@@ -55,9 +55,7 @@ def _files(fragment: Fragment) -> dict[str, Path]:
     path = fragment.path.absolute()
     names = [path.name, *([f"{path.stem}.npz"] if path.with_suffix(".npz").is_file() else [])]
     if isinstance(fragment, OnnxFragment):
-        names += [
-            e.value for tensor in all_tensors(fragment.model) for e in tensor.external_data if e.key == "location"
-        ]
+        names += sorted(external_locations(fragment.model))
     elif path.suffix.lower() == ".py":
         names += [found.name for found in _named_in(path, {path})]
     return {name: path.parent / name for name in names}

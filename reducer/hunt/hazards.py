@@ -38,6 +38,10 @@ _SCATTERS = _names("scatter scatternd scatterelements indexput indexcopy")
 _NEVER = _names("empty emptylike newempty asstrided tan")
 
 
+def arrays_of(graph: Graph, trace: Trace) -> dict[str, Array]:
+    return {name: source.array for name, source in graph.sources.items()} | trace.values
+
+
 def plain_name(node: Node) -> str:
     parts = node.op.split(".")
     return parts[1 if parts[0] == "aten" else -1].replace("_", "").lower()
@@ -117,7 +121,7 @@ def _of_node(graph: Graph, node: Node, inputs: list[Array], outputs: list[Array]
 def hazard(graph: Graph, trace: Trace) -> str | None:
     """The first reason why a compiler may rightly differ from the reference on this graph."""
     data = {name: source.array for name, source in graph.sources.items() if not source.structural}
-    arrays = {name: source.array for name, source in graph.sources.items()} | trace.values
+    arrays = arrays_of(graph, trace)
     margin = max((_margin(array) for array in arrays.values() if is_float(array)), default=MARGIN)
 
     def found() -> Iterator[str]:

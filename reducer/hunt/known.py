@@ -7,7 +7,7 @@ from nnrepro.compare import is_float
 from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.edits import trace_of
 from nnrepro.reducer.graph import Graph
-from nnrepro.reducer.hunt.hazards import plain_name
+from nnrepro.reducer.hunt.hazards import arrays_of, plain_name
 from nnrepro.verdict import Verdict
 
 Ops = Counter[tuple[str, bool]]
@@ -15,7 +15,7 @@ Ops = Counter[tuple[str, bool]]
 
 def ops_of(dialect: Dialect, graph: Graph) -> Ops:
     """Each op's name, and whether it works on floats."""
-    arrays = {name: source.array for name, source in graph.sources.items()} | trace_of(dialect, graph).values
+    arrays = arrays_of(graph, trace_of(dialect, graph))
     return Counter(
         (plain_name(node), any(is_float(arrays[name]) for name in node.inputs[:1] if name in arrays))
         for node in graph.nodes

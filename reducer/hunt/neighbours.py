@@ -16,7 +16,7 @@ from nnrepro.compare import Array, is_float
 from nnrepro.reducer.dialect import Dialect
 from nnrepro.reducer.edits import observed, trace_of
 from nnrepro.reducer.graph import Graph, Node
-from nnrepro.reducer.hunt.hazards import hazard
+from nnrepro.reducer.hunt.hazards import arrays_of, hazard
 from nnrepro.reducer.hunt.vocabulary import SIZES, Choices, Unfit, Vocabulary, fill_for
 from nnrepro.reducer.passes.sizes import UNBOUNDED
 from nnrepro.reducer.problem import STEP_FAULTS
@@ -49,10 +49,10 @@ class _Changer:
 
     def __init__(self, seed: Seed, graph: Graph, choose: Choices, others: Sequence[Seed]) -> None:
         self._seed, self._graph, self._choose, self._others = seed, graph, choose, others
-        self._arrays = {name: source.array for name, source in graph.sources.items()}
-        self._arrays |= trace_of(seed.dialect, graph).values
+        self._arrays = arrays_of(graph, trace_of(seed.dialect, graph))
         self._data = [name for name, source in graph.sources.items() if not source.structural]
-        self._free = [name for name in self._data if name not in seed.vocabulary.weights(graph)]
+        weights = seed.vocabulary.weights(graph)
+        self._free = [name for name in self._data if name not in weights]
 
     def _solved(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph | None:
         graph = self._graph.edited(nodes=tuple(nodes), nesting=None).with_sources(self._choose.sources)
@@ -105,25 +105,25 @@ class _Changer:
 
     def an_op_after(self) -> Graph | None:
         name, array = self._tensor(self._graph.outputs)
-        new = self._seed.vocabulary.new_nodes(self._choose, name, array)
-        result = (*new[-1].outputs, name)[0]
-        return self._solved([*self._graph.nodes, *new], [result if old == name else old for old in self._graph.outputs])
+        new = self._seed.vocabulary.new_node(self._choose, name, array)
+        result = (*new.outputs, name)[0]
+        return self._solved([*self._graph.nodes, new], [result if old == name else old for old in self._graph.outputs])
 
     def an_op_before(self) -> Graph | None:
         position = self._choose.number(len(self._graph.nodes))
         reader = self._graph.nodes[position]
         name, array = self._tensor([n for n in reader.inputs if n in self._free or n in self._graph.producer])
-        new = self._seed.vocabulary.new_nodes(self._choose, name, array)
+        new = self._seed.vocabulary.new_node(self._choose, name, array)
         nodes = list(self._graph.nodes)
-        nodes[position : position + 1] = [*new, reader.rewired({name: (*new[-1].outputs, name)[0]})]
+        nodes[position : position + 1] = [new, reader.rewired({name: (*new.outputs, name)[0]})]
         return self._solved(nodes, self._graph.outputs)
 
     def another_op(self) -> Graph | None:
         node = self._choose.of([node for node in self._graph.nodes if len(node.outputs) == 1])
         name, array = self._tensor(node.inputs[:1])
-        new = self._seed.vocabulary.new_nodes(self._choose, name, array)
-        names = {node.outputs[0]: (*new[-1].outputs, name)[0]}
-        nodes = [one for old in self._graph.nodes for one in (new if old is node else [old.rewired(names)])]
+        new = self._seed.vocabulary.new_node(self._choose, name, array)
+        names = {node.outputs[0]: (*new.outputs, name)[0]}
+        nodes = [new if old is node else old.rewired(names) for old in self._graph.nodes]
         return self._solved(nodes, [names.get(output, output) for output in self._graph.outputs])
 
     def a_second_output(self) -> Graph | None:

@@ -12,6 +12,7 @@ from nnrepro.compare import Array
 from nnrepro.reducer.graph import Graph, Node, Source
 from nnrepro.reducer.hunt.vocabulary import Choices, Unfit, Vocabulary
 from nnrepro.reducer.onnx import convert
+from nnrepro.reducer.onnx.bodies import copied
 
 Parameters = dict[str, Any]
 """By their names in the op's schema, which says whether each is an attribute or an input. `None` leaves one out.
@@ -206,12 +207,9 @@ class OnnxVocabulary:
         }
         return convert.to_node(choose.key(), helper.make_node(op, inputs, [output], **attributes), {})
 
-    def new_nodes(self, choose: Choices, operand: str, array: Array) -> list[Node]:
-        return [
-            self._node(
-                choose, choose.of(choose.one(_FUSED, _WITH_PARAMETERS, tuple(OPS))), operand, array, choose.name()
-            )
-        ]
+    def new_node(self, choose: Choices, operand: str, array: Array) -> Node:
+        op = choose.of(choose.one(_FUSED, _WITH_PARAMETERS, tuple(OPS)))
+        return self._node(choose, op, operand, array, choose.name())
 
     def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
         if node.op in OPS and len(node.outputs) == 1 and sum(name in graph.producer for name in node.inputs[1:]) == 0:
@@ -224,8 +222,7 @@ class OnnxVocabulary:
         name = choose.of(
             sorted({*flags, *(name for name, _ in declared if name == "axis")} - {"stash_type", "training_mode"})
         )
-        proto = onnx.NodeProto()
-        proto.CopyFrom(node.call.proto)
+        proto = copied(node.call.proto)
         kept = [attribute for attribute in node.call.proto.attribute if attribute.name != name]
         del proto.attribute[:]
         proto.attribute.extend(

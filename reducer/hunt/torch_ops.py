@@ -114,8 +114,8 @@ def _node(choose: Choices, target: str, operand: str, array: Array) -> Node:
 class TorchVocabulary:
     dtypes = ("float64", "float16", "int32", "int64", "float32")
 
-    def new_nodes(self, choose: Choices, operand: str, array: Array) -> list[Node]:
-        return [_node(choose, choose.of(tuple(choose.one(CALLS, VIEWS, WRITES, CALLS))), operand, array)]
+    def new_node(self, choose: Choices, operand: str, array: Array) -> Node:
+        return _node(choose, choose.of(tuple(choose.one(CALLS, VIEWS, WRITES, CALLS))), operand, array)
 
     def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
         if node.call.target in CALLS | VIEWS and len(node.outputs) == 1:

@@ -89,8 +89,8 @@ class Vocabulary(Protocol):
     @property
     def dtypes(self) -> Sequence[str]: ...
 
-    def new_nodes(self, choose: Choices, operand: str, array: Array) -> list[Node]:
-        """Some op on `operand`. The last node's first output is the result."""
+    def new_node(self, choose: Choices, operand: str, array: Array) -> Node:
+        """Some op on `operand`. One that has no output writes to it."""
 
     def varied(self, choose: Choices, graph: Graph, node: Node, array: Array) -> Node:
         """`node`, whose first input is `array`, with other attributes."""

@@ -12,15 +12,16 @@ from nnrepro.compare import Array, is_float
 from nnrepro.errors import InputError
 from nnrepro.files import write_npz
 from nnrepro.fragment import OnnxFragment
-from nnrepro.onnx_files import all_tensors
+from nnrepro.onnx_files import external_locations
 from nnrepro.reducer.goal import Goal
+from nnrepro.reducer.onnx.bodies import copied
 from nnrepro.reducer.onnx.dialect import as_text
 from nnrepro.reports.bundle.archive import MOST_BYTES
 from nnrepro.reports.bundle.case import Case
 from nnrepro.reports.bundle.comparing import are_plain, comparison, precision_note
 from nnrepro.reports.bundle.literals import array_literal, dtype_literal, text_literal
 from nnrepro.reports.bundle.privacy import Scrubber
-from nnrepro.reports.bundle.script import Parts
+from nnrepro.reports.bundle.script import NO_DEVICE, Parts
 from nnrepro.runners.judge import Judge
 from nnrepro.runners.references import STRICT
 
@@ -35,10 +36,8 @@ def npz_bytes(arrays: dict[str, Array]) -> bytes:
 
 
 def _scrubbed(fragment: OnnxFragment, scrub: Scrubber, folder: Path) -> OnnxFragment:
-    model = onnx.ModelProto()
-    model.CopyFrom(fragment.model)
-    files = {e.value for tensor in all_tensors(model) for e in tensor.external_data if e.key == "location"}
-    if sum((fragment.path.parent / name).stat().st_size for name in files) > 4 * MOST_BYTES:
+    model = copied(fragment.model)
+    if sum((fragment.path.parent / name).stat().st_size for name in external_locations(model)) > 4 * MOST_BYTES:
         raise InputError("the model is too large to attach to an issue; shrink it with `nnrepro reduce`")
     onnx.load_external_data_for_model(model, str(fragment.path.parent))
     scrub.onnx(model)
@@ -103,7 +102,7 @@ def onnx_parts(case: Case, fragment: OnnxFragment, judge: Judge, scrub: Scrubber
     run = [
         'onnx.save(model, "model.onnx")',
         'compiled = COMPILE("model.onnx", inputs)',
-        "if compiled is None:\n    sys.exit(print('It compiles. There is no device to run it on.'))",
+        NO_DEVICE,
         "actual = compiled(inputs)" if are_tensors else "actual = flatten(compiled(inputs))",
         comparison(case, expected, lambda run: run["outputs"]),
     ]

@@ -20,6 +20,7 @@ from nnrepro.verdict import Outcome
 FILES = "repro_files"
 """The folder where a script works, so that it overwrites nothing of its reader's."""
 MISMATCH = "WRONG RESULT"
+NO_DEVICE = "if compiled is None:\n    sys.exit(print('It compiles. There is no device to run it on.'))"
 
 _HANG = """\
 if len(sys.argv) == 1:  # run again as a process group, to stop whatever the compiler leaves running
@@ -100,7 +101,7 @@ def script_body(case: Case, parts: Parts, plain: bool) -> str:
     )
     run = parts.run.replace("COMPILE", name)
     if not any(isinstance(s, Function) and s.name == name and _may_return_none(s) for s in statements):
-        run = re.sub(r" *if compiled is None:\n.*\n", "", run)
+        run = run.replace(NO_DEVICE + "\n", "")
     steps = _guard(case)
     if re.search(r"""["'][\w-]+\.\w+["']|abspath\(|workdir""", code + run):
         steps.append(f'os.makedirs("{FILES}", exist_ok=True)\nos.chdir("{FILES}")')

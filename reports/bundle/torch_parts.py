@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from nnrepro.compare import Array
@@ -14,13 +15,12 @@ from nnrepro.reports.bundle.case import Case
 from nnrepro.reports.bundle.comparing import are_plain, comparison, loosest, precision_note, tolerances
 from nnrepro.reports.bundle.literals import array_literal
 from nnrepro.reports.bundle.privacy import Scrubber
-from nnrepro.reports.bundle.script import MISMATCH, Parts
+from nnrepro.reports.bundle.script import MISMATCH, NO_DEVICE, Parts
 from nnrepro.runners.jobs import TORCH_RUNS
 from nnrepro.runners.judge import Judge
 from nnrepro.runners.references import Expected
 
 _DATA = re.compile(r"^DATA = np\.load\(.*\)$", re.M)
-_NO_DEVICE = "if compiled is None:\n    sys.exit(print('It compiles. There is no device to run it on.'))"
 _SEEDED = "\n\n\ndef fresh():\n    torch.manual_seed(0)\n    np.random.seed(0)\n    module, inputs = build()\n"
 _SEEDED += "    return module, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)"
 
@@ -47,9 +47,8 @@ def _repeats_itself(tree: ast.Module) -> bool:
     return not draws and isinstance(returned[-1], ast.Tuple)
 
 
-def _with_data(fragment: TorchFragment, source: str) -> tuple[str, dict[str, bytes]]:
-    """The source with its arrays inline if they are short, and the files that it still reads."""
-    read = [path for path in sorted(fragment.path.parent.glob("*.np[yz]")) if path.name in source]
+def _with_data(source: str, read: list[Path]) -> str | None:
+    """The source with the arrays of the files that it reads inline, if they are short."""
     if len(read) == 1 and read[0].suffix == ".npz" and _DATA.search(source):
         arrays = {
             name: array
@@ -59,8 +58,8 @@ def _with_data(fragment: TorchFragment, source: str) -> tuple[str, dict[str, byt
         literals = {name: array_literal(array) for name, array in arrays.items()}
         if literals and all(literals.values()):
             items = "".join(textwrap.indent(f"{name!r}: {text},\n", "    ") for name, text in literals.items())
-            return _DATA.sub(lambda _: f"DATA = {{\n{items}}}", source), {}
-    return source, {path.name: path.read_bytes() for path in read}
+            return _DATA.sub(lambda _: f"DATA = {{\n{items}}}", source)
+    return None
 
 
 def _structured(case: Case, expected: Expected, build: str) -> str:
@@ -99,7 +98,9 @@ def _flat(case: Case, expected: Expected, build: str) -> str:
 def torch_parts(case: Case, fragment: TorchFragment, judge: Judge, scrub: Scrubber) -> Parts:
     expected = judge.references.for_torch(fragment)
     original = scrub(fragment.path.read_text(encoding="utf-8-sig"))
-    source, beside = _with_data(fragment, original)
+    read = [path for path in sorted(fragment.path.parent.glob("*.np[yz]")) if path.name in original]
+    data, inlined = {path.name: path.read_bytes() for path in read}, _with_data(original, read)
+    source, beside = (inlined, {}) if inlined else (original, data)
     tree = ast.parse(source)
     _require_standalone(tree, expected)
     imports = [statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)]
@@ -113,10 +114,10 @@ def torch_parts(case: Case, fragment: TorchFragment, judge: Judge, scrub: Scrubb
         f"module, inputs = {build}()",
         "expected = module(*inputs)",
         f"compiled = COMPILE(*{build}())",
-        _NO_DEVICE,
+        NO_DEVICE,
         _structured(case, expected, build) if keeps_structure else _flat(case, expected, build),
     ]
-    files = {"model.py": original.encode(), **_with_data(fragment, original.replace("DATA = ", ""))[1]}
+    files = {"model.py": original.encode(), **data}
     lines = [ast.unparse(statement) for statement in imports if getattr(statement, "module", "") != "__future__"]
     model += _SEEDED * (build == "fresh")
     return Parts(
