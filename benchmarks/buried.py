@@ -4,16 +4,17 @@
 need to write to one; its results are mixed into the middle of a deep residual network.
 """
 
+import argparse
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import nnrepro_reduce
+from measure import BIN, compiler_share, nnrepro_reduce
 from tabulate import tabulate
 
-from nnrepro.corpus.entry import BUILT_IN, entry_folders, load_entry
-from nnrepro.fragment import TorchFragment
+from nnrepro.core.fragment import TorchFragment
+from nnrepro.entries.entry import BUILT_IN, entry_folders, load_entry
 from nnrepro.reducer.torch.capture import forms
 
 HOST = """
@@ -59,24 +60,29 @@ RETURNED = {"inductor_dtype_view_late_read"}
 """These do not fail once another op reads their result, so the host only returns it."""
 
 
-def main(names):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="START_OF_NAME")
+    parser.add_argument("--nnrepro", default=BIN / "nnrepro", help="the command of another release, to time that")
+    arguments = parser.parse_args()
     Path("out").mkdir(exist_ok=True)
     scratch, rows = Path(tempfile.mkdtemp(prefix="buried-", dir="out")), []
     for entry in map(load_entry, entry_folders(BUILT_IN)):
         compiler = next((c for start, c in COMPILERS.items() if entry.name.startswith(start)), None)
-        if entry.kind() != "torch" or not compiler or not entry.name.startswith(tuple(names) or ""):
+        if entry.kind() != "torch" or not compiler or not entry.name.startswith(tuple(arguments.names) or ""):
             continue
         graph = next(forms(TorchFragment(entry.model), print))[1]
         inputs = ", ".join(f"x{n}" for n in range(sum(source.is_input for source in graph.sources.values())))
         host = scratch / f"{entry.name}.py"
         shutil.copyfile(entry.model, scratch / f"case_{entry.name}.py")
         host.write_text(HOST.format(names=inputs, case=f"case_{entry.name}", returns=entry.name in RETURNED))
-        run, result = nnrepro_reduce(host, scratch / entry.name, "-c", compiler)
+        run, result = nnrepro_reduce(host, scratch / entry.name, "-c", compiler, program=arguments.nnrepro)
         found = [result[key] for key in ("ops_before", "ops_after", "checks")] if result else [None] * 3
-        rows.append([entry.name, compiler, graph.ops, *found, round(run.seconds)])
+        share = compiler_share(scratch / entry.name, run.seconds) if result else ""
+        rows.append([entry.name, graph.ops, *found, round(run.seconds), share])
         print(*rows[-1], file=sys.stderr, flush=True)
-    print(tabulate(rows, ["Entry", "Compiler", "Own ops", "Buried", "Reduced", "Checks", "Seconds"], "github"))
+    print(tabulate(rows, ["Entry", "Own ops", "Buried", "Reduced", "Checks", "Seconds", "Compiler"], "github"))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -36,13 +36,24 @@ def measure(command, log, limit=3600, **popen):
                         member.kill()
                 return Measured(None, time.monotonic() - began, peak)
             with contextlib.suppress(psutil.TimeoutExpired):
-                return Measured(process.wait(0.1), time.monotonic() - began, peak)
+                return Measured(process.wait(0.2), time.monotonic() - began, peak)
 
 
-def nnrepro_reduce(model, folder, *flags):
-    """The measurement, and `result.json` if there is one."""
+def nnrepro_reduce(model, folder, *flags, program=BIN / "nnrepro"):
+    """The measurement, and `result.json` if there is one. `program` may be another release's."""
     folder = Path(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    measured = measure([BIN / "nnrepro", "reduce", model, "-o", folder, *flags], f"{folder}.log")
+    measured = measure([program, "reduce", model, "-o", folder, *flags], f"{folder}.log")
     result = folder / "result.json"
     return measured, json.loads(result.read_text()) if result.exists() else None
+
+
+def compiler_share(folder, seconds):
+    """The time that a reduction's checks spent in the compiler or the command, as a percentage of `seconds`.
+
+    Checks that ran side by side each count in full.
+    """
+    records = map(json.loads, filter(None, Path(folder, ".journal").read_text().splitlines()[1:]))
+    timings = [record[-1]["timings"] for record in records]
+    own = sum(spent for stages in timings for stage, spent in stages.items() if stage not in ("reference", "compare"))
+    return f"{own / seconds:.0%}"

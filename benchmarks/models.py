@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from graft import graft
 
-from nnrepro.corpus.entry import find_entry
+from nnrepro.entries.entry import find_entry
 
 DOWNLOADS = {"minilm": "Xenova/all-MiniLM-L6-v2", "kokoro": "onnx-community/Kokoro-82M-v1.0-ONNX"}
 

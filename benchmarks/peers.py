@@ -6,15 +6,17 @@ import os
 import shlex
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
-from measure import BIN, measure, nnrepro_reduce
+from measure import BIN, compiler_share, measure, nnrepro_reduce
 from models import build
 from tabulate import tabulate
 
-from nnrepro.onnx_files import count_ops
+from nnrepro.hosts.registry import interpreter_for, parse_compiler
+from nnrepro.load.onnx_files import count_ops
 
 HERE = Path(__file__).resolve().parent
 
@@ -37,8 +39,20 @@ CASES = {
     "attention": Case("minilm", "cannot fuse", shapes=TOKENS),
     "ort_cast_divmul_dangling": Case("ort_cast_divmul_dangling@resnext", "not a graph input", "onnxruntime"),
     "ort_layernorm_keepdims0": Case("ort_layernorm_keepdims0@yolo", "mismatch", "onnxruntime"),
+    "openvino_roialign_default_sampling": Case("openvino_roialign_default_sampling@resnext", "mismatch", "openvino"),
+    "qnn_resize_nearest_tie": Case("qnn_resize_nearest_tie@resnext", "mismatch", "qnn==2.7.0"),
 }
 FX_CASE = "dead_copy"
+
+
+class Row(NamedTuple):
+    ops: int | None
+    size: int | None
+    checks: int | None
+    seconds: float
+    peak: int
+    share: str = ""
+    note: str = ""
 
 
 def polygraphy(case, model, check, folder, limit):
@@ -58,42 +72,40 @@ def polygraphy(case, model, check, folder, limit):
             break
         best = result
     ops, size = (count_ops(onnx.load(best)), best.stat().st_size) if best else (None, None)
-    return ops, size, len(calls.read_text().splitlines()), seconds, peak, "; ".join(notes)
+    return Row(ops, size, len(calls.read_text().splitlines()), seconds, peak, note="; ".join(notes))
 
 
-def ours(model, folder, flags, peer_ops):
+def ours(model, flags, folder):
     run, result = nnrepro_reduce(model, folder, *flags)
     if result is None:
-        return None, None, None, run.seconds, run.peak, "failed"
-    # The history's clock starts after the program has; the difference is added.
-    startup = run.seconds - result["seconds"]
-    level = next((at + startup for at, ops, _ in result["history"] if peer_ops and ops <= peer_ops), None)
-    notes = [f"at the peer's op count after {level:.1f} s"] if level else []
-    notes += ["original weights remain"] * result["original_weights"]
-    return result["ops_after"], result["bytes"], result["checks"], run.seconds, run.peak, "; ".join(notes)
+        return Row(None, None, None, run.seconds, run.peak, note="failed")
+    checks, share = result["checks"] + result["explain_checks"], compiler_share(folder, run.seconds)
+    note = "original weights remain" if result["original_weights"] else ""
+    return Row(result["ops_after"], result["bytes"], checks, run.seconds, run.peak, share, note)
 
 
-def onnx_rows(name, models, scratch, limit):
+def fx_minifier(folder):
+    folder.mkdir(parents=True)
+    run = measure([sys.executable, HERE / "fx_case.py"], folder / "log")
+    found = json.loads((folder / "log").read_text().splitlines()[-1])
+    return Row(found["ops"], found["bytes"], found["checks"], run.seconds, run.peak)
+
+
+def tools(name, models, limit):
+    """The tools for one case, the peer first. Each is a function of a new folder."""
+    if name == FX_CASE:
+        yolo = f"{HERE / 'hosts.py'}:yolo"
+        return {"FX minifier": fx_minifier, "nnrepro -c": partial(ours, yolo, ["-c", HERE / "fx_case.py"])}
     case = CASES[name]
     model = build(case.model, models).resolve()
-    script = ("peer_check.py", case.compiler) if case.compiler else ("planted.py", name)
-    check = [sys.executable, str(HERE / script[0]), script[1]]
-    peer = polygraphy(case, model, check, scratch / "polygraphy", limit)
-    yield "Polygraphy", *peer
-    yield "nnrepro --check", *ours(model, scratch / "check", ["--check", shlex.join(check) + " {}"], peer[0])
     if case.compiler:
-        yield "nnrepro -c", *ours(model, scratch / "compiler", ["-c", case.compiler], peer[0])
-
-
-def fx_rows(scratch):
-    scratch.mkdir(parents=True)
-    run = measure([sys.executable, HERE / "fx_case.py"], scratch / "log")
-    peer = json.loads((scratch / "log").read_text().splitlines()[-1])
-    yield "FX minifier", peer["ops"], peer["bytes"], peer["checks"], run.seconds, run.peak, ""
-    yield (
-        "nnrepro -c",
-        *ours(f"{HERE / 'hosts.py'}:yolo", scratch / "compiler", ["-c", HERE / "fx_case.py"], peer["ops"]),
-    )
+        compiler = parse_compiler(case.compiler)
+        check = [interpreter_for(compiler, None) or sys.executable, str(HERE / "peer_check.py"), compiler.name]
+        own = {"nnrepro -c": partial(ours, model, ["-c", case.compiler])}
+    else:
+        check = [sys.executable, str(HERE / "planted.py"), name]
+        own = {"nnrepro --check": partial(ours, model, ["--check", shlex.join(check) + " {}"])}
+    return {"Polygraphy": partial(polygraphy, case, model, check, limit=limit), **own}
 
 
 def main():
@@ -101,20 +113,25 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join([*CASES, FX_CASE]))
     parser.add_argument("--models", type=Path, default=Path("out/models"), help="where built models are kept")
     parser.add_argument("--limit", type=float, default=120, help="seconds for each of Polygraphy's two runs")
+    parser.add_argument("--runs", type=int, default=3, help="the run with the median time is shown")
     arguments = parser.parse_args()
     Path("out").mkdir(exist_ok=True)
-    scratch, rows = Path(tempfile.mkdtemp(prefix="peers-", dir="out")).resolve(), []
+    scratch, table = Path(tempfile.mkdtemp(prefix="peers-", dir="out")).resolve(), []
     for name in arguments.cases or [*CASES, FX_CASE]:
-        found = (
-            fx_rows(scratch / name)
-            if name == FX_CASE
-            else onnx_rows(name, arguments.models, scratch / name, arguments.limit)
-        )
-        for tool, ops, size, checks, seconds, peak, note in found:
-            rows.append([name, tool, ops, size, checks, f"{seconds:.1f}", round(peak / 1e6), note])
-            print(*rows[-1], file=sys.stderr, flush=True)
-    header = ["Case", "Tool", "Ops", "Bytes", "Checks", "Seconds", "Peak MB", "Note"]
-    print(tabulate(rows, header, "github", intfmt=",", floatfmt=".1f"))
+        rivals = tools(name, arguments.models, arguments.limit)
+        runs = {tool: [] for tool in rivals}
+        for number in range(arguments.runs):  # in turns, so that a slow spell of the machine hits both
+            for position, (tool, reduce) in enumerate(rivals.items()):
+                runs[tool].append(reduce(scratch / name / f"{position}.{number}"))
+                print(name, tool, *runs[tool][-1], file=sys.stderr, flush=True)
+        medians = {tool: sorted(rows, key=lambda row: row.seconds)[len(rows) // 2] for tool, rows in runs.items()}
+        peer = next(iter(medians.values()))
+        for tool, row in medians.items():
+            ratio = peer.seconds / row.seconds if row is not peer and peer.ops and row.ops else None
+            figures = [row.ops, row.size, row.checks, row.seconds, ratio, row.share, round(row.peak / 1e6)]
+            table.append([name, tool, *figures, row.note])
+    header = ["Case", "Tool", "Ops", "Bytes", "Checks", "Seconds", "Quicker by", "Compiler", "Peak MB", "Note"]
+    print(tabulate(table, header, "github", intfmt=",", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

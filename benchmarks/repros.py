@@ -15,14 +15,14 @@ import tempfile
 import venv
 from pathlib import Path
 
-from nnrepro.corpus.entry import BUILT_IN, Entry, Failure, entry_folders, find_entry, load_entry
-from nnrepro.errors import InputError, NoVerdict
-from nnrepro.reports.bundle.case import Case
+from nnrepro.core.errors import InputError, NoVerdict
+from nnrepro.entries.entry import BUILT_IN, Entry, Failure, entry_folders, find_entry, load_entry
+from nnrepro.hosts.registry import installed_compilers, installed_releases, interpreter_for, parse_compiler
+from nnrepro.hosts.workers import Workers
+from nnrepro.judge.judge import Judge
 from nnrepro.reports.bundle.making import SCRIPT, NotReproduced, make_bundle, model_parts, written
 from nnrepro.reports.bundle.privacy import Scrubber
-from nnrepro.runners.judge import Judge
-from nnrepro.runners.registry import installed_compilers, installed_releases, interpreter_for, parse_compiler
-from nnrepro.runners.workers import Workers
+from nnrepro.reports.bundle.reported import Reported
 
 RIGHT_EVERYWHERE = "yolov5_focus"
 
@@ -48,7 +48,7 @@ def try_one(entry: Entry, failure: Failure, bare: Judge, others: Judge, folder: 
     is_ours = ours and failure.covers(ours)
     compiler = parse_compiler(failure.compiler if is_ours else pinned(failure.compiler, failure.measured_on[-1]))
     bundle = make_bundle(entry, failure.twin, compiler, entry.settings, bare if is_ours else others)
-    if bundle.case.verdict is None:
+    if bundle.reported.verdict is None:
         raise NotReproduced("not verified")
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in bundle.files.items():
@@ -67,9 +67,11 @@ def exits_0_when_right(compiler: str, judge: Judge, folder: Path) -> bool:
         interpreter_for(chosen, None) or judge.workers.python,
         Failure(compiler=str(chosen), outcome="error", evidence="reported"),
     )
-    case = Case(entry.record.model_copy(update={"failures": [pretended]}), chosen, False, entry.settings, python)
+    reported = Reported(
+        entry.record.model_copy(update={"failures": [pretended]}), chosen, False, entry.settings, python
+    )
     folder.mkdir(parents=True, exist_ok=True)
-    written(case, model_parts(case, entry.fragment(), judge, Scrubber(), folder), True, folder)
+    written(reported, model_parts(reported, entry.fragment(), judge, Scrubber(), folder), True, folder)
     return subprocess.run([str(python), SCRIPT], cwd=folder, capture_output=True).returncode == 0
 
 

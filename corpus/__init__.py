@@ -1,1 +1,1 @@
-"""The regression corpus: one folder an entry, the entry format, and the pytest plugin."""
+"""The regression corpus, with one folder for each entry."""

@@ -3,21 +3,22 @@
 The names in `__all__` are the whole Python API; submodules are private.
 """
 
-from typing import TYPE_CHECKING, Any
+import importlib
 
-from nnrepro.errors import InputError, NothingToReduce
-from nnrepro.verdict import Outcome, Signature, Stage, Verdict
-
+TYPE_CHECKING = False  # importing `typing` would delay the moment from which the command handles Ctrl-C
 if TYPE_CHECKING:
     from nnrepro.api import Reduction, check, reduce
+    from nnrepro.core.errors import InputError, NothingToReduce
+    from nnrepro.core.verdict import Outcome, Signature, Stage, Verdict
 
 __all__ = ["InputError", "NothingToReduce", "Outcome", "Reduction", "Signature", "Stage", "Verdict", "check", "reduce"]
 
 
-def __getattr__(name: str) -> Any:
-    # Lazy, because pytest imports this package at start-up in every project of the environment.
+def __getattr__(name: str) -> object:
+    # Lazy, because the command imports this package first, and so does pytest in every project of the environment.
     if name in __all__:
-        from nnrepro import api
-
-        return getattr(api, name)
+        for home in ("nnrepro.core.errors", "nnrepro.core.verdict", "nnrepro.api"):
+            module = importlib.import_module(home)
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module 'nnrepro' has no attribute {name!r}")

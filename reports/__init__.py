@@ -1,1 +1,1 @@
-"""What people read: tables and summaries."""
+"""These modules write what people read: tables, pictures, pages, and bundles to hand upstream."""

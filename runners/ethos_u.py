@@ -1,22 +1,36 @@
-"""Arm's Ethos-U NPUs: ExecuTorch quantises and partitions, and Vela compiles. It needs no device."""
+"""Compiles for Arm's Ethos-U NPUs, with no device: ExecuTorch quantises and partitions, and Vela does the rest."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import io
+import re
 from typing import Any, Callable
 
-from nnrepro.runners.interface import QUANTISED, Runner, stage
+from nnrepro.runners.executorch import import_lowering, require_delegated
+from nnrepro.runners.interface import COMPILE_ONLY, QUANTISED, Runner, plainly, stage
+from nnrepro.runners.worker.flags import as_arguments, require_among
+from nnrepro.runners.worker.logged_passes import EXECUTORCH_PASSES
+from nnrepro.runners.worker.torch_export import export
 
 
 def prepare(kind: str) -> None:
-    from nnrepro.runners.executorch import import_lowering
-
     import_lowering()
     import ethosu.vela.vela  # noqa: F401
     import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401
 
 
-def compile_torch(module: Any, inputs: tuple[Any, ...], target: str) -> Callable[..., Any]:
+@plainly(lambda flags: None)
+def _require_known(flags: dict[str, Any]) -> None:
+    from ethosu.vela import vela
+
+    with contextlib.redirect_stdout(io.StringIO()) as usage, contextlib.suppress(SystemExit):
+        vela.main(["--help"])
+    require_among(flags, set(re.findall(r"--([\w-]+)", usage.getvalue())), "Vela")
+
+
+def compile_torch(module: Any, inputs: tuple[Any, ...], target: str, flags: dict[str, Any]) -> Callable[..., Any]:
     import torch
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
@@ -24,27 +38,26 @@ def compile_torch(module: Any, inputs: tuple[Any, ...], target: str) -> Callable
     from torchao.quantization.pt2e import MinMaxObserver
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    from nnrepro.runners.executorch import require_delegated
-    from nnrepro.runners.torch_export import export
-    from nnrepro.runners.torch_models import tensors_in, to_numpy
+    from nnrepro.runners.worker.torch_models import tensors_in, to_numpy
 
     # The default observer clips outliers, by an amount that no bound on rounding covers.
     config = get_symmetric_quantization_config()
-    unclipped = dataclasses.replace(
-        config.input_activation, observer_or_fake_quant_ctr=MinMaxObserver.with_args(eps=2**-16)
-    )
-    spec = EthosUCompileSpec(target)
+    observer = MinMaxObserver.with_args(eps=2**-16)
+    unclipped = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer)
+    if flags:
+        _require_known(flags)
+        spec = EthosUCompileSpec(target, extra_flags=as_arguments(flags))
+    else:
+        spec = EthosUCompileSpec(target)
     quantizer = EthosUQuantizer(spec)
     quantizer.set_global(dataclasses.replace(config, input_activation=unclipped, output_activation=unclipped))
     observed = prepare_pt2e(export(module, inputs).module(check_guards=False), quantizer)
     observed(*[tensor.clone() for tensor in inputs])
     quantised = convert_pt2e(observed)
     stage("compile")
-    edge = to_edge_transform_and_lower(
-        torch.export.export(quantised, inputs),
-        partitioner=[EthosUPartitioner(spec)],
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
-    )
+    program = torch.export.export(quantised, inputs)
+    unchecked = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge_transform_and_lower(program, partitioner=[EthosUPartitioner(spec)], compile_config=unchecked)
     require_delegated(edge, target)
     # With no NPU to run on, this is the quantised graph on the host.
     return lambda *inputs: [to_numpy(tensor) for tensor in tensors_in(quantised(*inputs))]
@@ -62,4 +75,7 @@ RUNNER = Runner(
     refusals=[r"Expecting input to have dtype torch.float32, but got dtype: torch.(\w+)"],
     precision=QUANTISED,
     runs_on_host=True,
+    runs_on=lambda options: COMPILE_ONLY,
+    licence="BSD-3-Clause; Vela is Apache-2.0",
+    passes=EXECUTORCH_PASSES,
 )

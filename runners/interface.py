@@ -6,11 +6,21 @@ NumPy and without nnrepro. A runner imports its compiler inside its functions.
 
 from __future__ import annotations
 
+import contextlib
+import glob
+import re
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping, Sequence, TypeVar
+from typing import Any, Callable, ContextManager, Iterable, Mapping, Sequence, TypeVar
 
 QUANTISED = "quantised"
 """The `precision` of a compiler that turns a floating-point model into an 8-bit one."""
+
+CPU = "cpu"
+DEVICE = "device"
+SIMULATOR = "simulator"
+COMPILE_ONLY = "compile-only"
+NEEDS_DEVICE = "needs a device"
+"""These five are what `Runner.runs_on` may answer. A compiler that `NEEDS_DEVICE` cannot even compile here."""
 
 
 class Unsupported(Exception):
@@ -34,12 +44,91 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
+class Setup:
+    """Says how to install one release, where installing `distribution==release` on nnrepro's Python will not do."""
+
+    pythons: Sequence[str] = ()
+    """The Pythons that it runs on, such as "3.8". If nnrepro's is not one, the first comes from conda-forge."""
+    packages: Sequence[str] | None = None
+    """What to install in place of `distribution==release`."""
+    extras: Sequence[str] = ()
+    """What the options need beside the compiler. If nnrepro's environment lacks one, another environment is built."""
+    without_dependencies: Sequence[str] = ()
+    """These are installed last, and what their metadata asks for is ignored."""
+    from_source: Sequence[str] = ()
+    """The names of packages that have no wheels. No other package's build script is run."""
+    cuda_torch: bool = False
+    """Whether it needs PyPI's build of torch, which has CUDA. Otherwise a CPU build is used."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Describes something that a compiler needs beyond wheels, such as a driver or the .NET runtime."""
+
+    packages: Sequence[str] = ()
+    """What to install from conda-forge, such as "dotnet-runtime=7"."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """What to set for the worker. If a name ends in PATH, the value goes in front of the present one.
+
+    `{prefix}` is where the packages went. `{packages}` and `{scripts}` are the interpreter's site-packages and bin.
+    """
+    is_present: Callable[[], bool] = lambda: False
+    """Says whether this machine has its own. If so, nothing is installed or set."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """Describes a coarse switch, such as a lower optimisation level or another backend."""
+
+    name: str
+    workaround: str
+    """The compiler's own code that selects it."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The runner's options that select it."""
+    selected: Callable[[], ContextManager[Any]] = contextlib.nullcontext
+    """If no option selects it, this does, around the compile function and the runs."""
+    fault: str = ""
+    """Where the fault is if the model passes here, and at no level that is listed earlier."""
+    skips: Sequence[str] = ()
+    """The groups of passes that do not run at this level. If the failure stays, they are not searched."""
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Tells `nnrepro blame` about a compiler's passes. Any part may be left out.
+
+    The context managers run in the worker, around the compile function and the runs of what it returns.
+    """
+
+    watched: Callable[[], ContextManager[Any]] | None = None
+    """Reports what the compiler does, through `saw_pass`, `in_pass` and `saw_graph`."""
+    switched_off: Callable[[Sequence[str]], ContextManager[Any]] | None = None
+    """Switches off these passes, of those that `saw_pass` was given."""
+    workaround: Callable[[Sequence[str]], str] = ", ".join
+    """Returns the compiler's own code for what `switched_off` does. It must not import the compiler."""
+    groups: Sequence[str] = ("",)
+    """The groups that `saw_pass` may be given. They are searched in this order, up to the first that holds a cure."""
+    running: Callable[[str], ContextManager[Any]] | None = None
+    """Makes the runner run, with no further passes, a graph that `saw_graph` was given."""
+    pass_in_log: Callable[[str], str] = lambda log: ""
+    """Returns the pass in which the compiler failed, if its message and log say. It must not import the compiler."""
+    levels: Sequence[Level] = ()
+    """The one that changes the least comes first."""
+    elsewhere: str = "the importer or a kernel"
+    """Where the fault is if nothing cures it."""
+
+
+@dataclass(frozen=True)
 class Runner:
-    """One compiler.
+    """Describes one compiler.
 
     `compile_onnx(path, inputs, **options)` returns a function from the dict of inputs to the list of
     outputs. `compile_torch(module, inputs, **options)` returns a function that is called like the
     module, with positional tensors. Either returns `None` if it compiled but has no device to run on.
+
+    `compile_torch` is told more of the case if it names these parameters. `dynamic_axes` is empty, or has for each
+    input a dict from axis to (name, smallest, largest or None). `several_calls` says whether the inputs will change.
+    `backward` says whether autograd will be run through the results.
     """
 
     name: str
@@ -52,7 +141,7 @@ class Runner:
     prepare: Callable[[str], None] = lambda kind: None
     """Imports what "onnx" or "torch" models need. It runs before the worker forks: start no threads."""
     requirements: Callable[[str], Sequence[str]] = lambda release: ()
-    """What has to be installed beside a given release, past what its own metadata asks for."""
+    """Lists what has to be installed beside a given release, past what its own metadata asks for."""
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Each option's values, the default first. A lone string default takes any text."""
     refusals: Sequence[str] = ()
@@ -65,15 +154,46 @@ class Runner:
     needs: Sequence[str] = ()
     """Other distributions, without which the compiler does not count as installed."""
     modules: Sequence[str] = ()
-    """Such as "tvm.relay": without them, the distribution is another compiler or a placeholder."""
+    """Modules such as "tvm.relay", without which the distribution is another compiler or a placeholder."""
     on_pypi: bool = True
     """Whether `name==release` may install it. Under a name that its makers do not publish, anyone could."""
     reason_in_log: Mapping[str, str] = field(default_factory=dict)
-    """Where exceptions carry only a code: for the stage "compile" or "run", a pattern for the line that says why."""
+    """Maps the stage "compile" or "run" to a pattern for the log line that says why, if exceptions do not say."""
     runs_on_host: bool = False
     """What runs is a model of the compiled program, not the program. It can mismatch, but at best it is `compiled`."""
     tried: bool = True
     """Whether the runner has been run on the real SDK."""
+    sums_in_half: bool = False
+    """Whether a float16 or bfloat16 op keeps its sums and inner steps in that type. Most compilers use float32."""
+    abort_in_log: str = ""
+    """A pattern for the reason that the compiler logs before it aborts. `refusals` apply to it.
+
+    A group named `fallback` matches an operator that was left to the CPU.
+    """
+    prepare_options: Callable[[Mapping[str, Any]], None] | None = None
+    """Imports what these options need. It runs after `prepare`, before the worker forks."""
+    setup: Callable[[str, Mapping[str, Any]], Setup] = lambda release, options: Setup()
+    """Says how to install a release for these options."""
+    programs: Callable[[Mapping[str, Any]], Sequence[Program]] = lambda options: ()
+    """Lists what these options need beyond wheels, in whichever environment the compiler is."""
+    runs_on: Callable[[Mapping[str, Any]], str] | None = None
+    """Says where programs compiled with these options run on this machine. It must not import the compiler."""
+    imported_release: Callable[[], str] | None = None
+    """Returns the release after `prepare`, where that is not the version of `distribution`."""
+    licence: str = ""
+    """The licence of the compiler, as its makers state it."""
+    passes: Passes | None = None
+    """What `nnrepro blame` can watch and switch off."""
+    compiles_python: Callable[[Mapping[str, Any]], bool] = lambda options: False
+    """Says whether it compiles any callable when that is called, for any arguments, as `torch.compile` does."""
+    fixes_shapes: bool = False
+    """Whether `compile_onnx` sets a model's dynamic dimensions to those of the inputs, as most NPUs need."""
+    after_fallback: Mapping[str, Any] = field(default_factory=dict)
+    """The options under which a model that raised `Fallback` runs all the same. The judge then checks it with them."""
+    variables: Sequence[str] = ()
+    """The prefixes of the environment variables that are its settings. Those of the user's shell become options."""
+    makes_sizes_symbolic: Callable[[Mapping[str, Any]], bool] = lambda options: False
+    """Says whether it compiles a PyTorch model for any size from the first call on. A reduction then keeps to that."""
 
 
 Helper = TypeVar("Helper", bound=Callable[..., Any])
@@ -92,8 +212,71 @@ def _ignore(name: str) -> None:
 
 
 on_stage: Callable[[str], None] = _ignore
+on_simulator: Callable[[str], None] = _ignore
+on_host: Callable[[str], None] = _ignore
+on_call: Callable[[str], None] = _ignore
+on_pass: Callable[[Any], None] = _ignore
 
 
 def stage(name: str) -> None:
     """Mark the start of "compile" or "run". A check starts in "import"."""
     on_stage(name)
+
+
+def next_call(number: int) -> None:
+    """Mark the start of this call of the case, counted from 1. The jobs do that, and no runner has to."""
+    on_call(str(number))
+
+
+def simulated_by(name: str) -> None:
+    """Say that from here on the program runs on this simulator, and not on a device. The verdict names it."""
+    on_simulator(name)
+
+
+def refuse_fallback(operators: Iterable[str]) -> None:
+    """Raise `Fallback` if the compiler left any operators to the CPU."""
+    if names := ", ".join(sorted(set(operators))):
+        raise Fallback(f"left to the CPU: {names}")
+
+
+def left_to_host(operators: Iterable[str]) -> None:
+    """Name the operators, if any, that the compiler left to the CPU, and carry on.
+
+    The verdict is then `fallback`, unless the model fails outright. Raising `Fallback` would hide a wrong result.
+    """
+    try:
+        refuse_fallback(operators)
+    except Fallback as fallback:
+        on_host(str(fallback))
+
+
+def saw_pass(name: str, group: str = "", inside: str = "") -> None:
+    """Name a pass that can be switched off. Leave out one that is known not to have changed the graph.
+
+    A pass that is `inside` another is tried only once that one is blamed.
+    """
+    on_pass({"name": name, "group": group, "inside": inside})
+
+
+def in_pass(name: str) -> None:
+    """Say which pass runs from here on, or "" for none. If the compiler then fails, it has failed in that pass."""
+    on_pass({"running": name})
+
+
+def saw_graph(after: str, graph: str) -> None:
+    """Hand over the graph as a pass has changed it, in any form that `Passes.running` takes.
+
+    The first call gives the graph as it was imported.
+    """
+    on_pass({"after": after, "graph": graph})
+
+
+def release_numbers(release: str) -> list[int]:
+    """Return the major and minor number of a release, such as [1, 20] for "1.20rc1"."""
+    numbers = re.split(r"[^\d.]", release.lstrip("v"))[0].strip(".").split(".")
+    return [int(number) for number in [*numbers, "0"][:2]]
+
+
+def has_nvidia_gpu() -> bool:
+    """Say whether NVIDIA's driver offers a GPU. It does not start CUDA, which would not survive a fork."""
+    return bool(glob.glob("/dev/nvidia[0-9]*"))

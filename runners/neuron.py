@@ -8,32 +8,51 @@ import logging.handlers
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import warnings
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Fallback, NotApplicable, Runner, Unavailable, Unsupported, stage
+from nnrepro.runners.interface import (
+    COMPILE_ONLY,
+    DEVICE,
+    Fallback,
+    NotApplicable,
+    Runner,
+    Unavailable,
+    Unsupported,
+    stage,
+)
+from nnrepro.runners.worker.flags import as_arguments
+from nnrepro.runners.worker.torch_trace import RUN_REASON
 
 NO_RUNTIME = re.compile(r"Neuron runtime (cannot|could not) be initialized", re.I)
+COUNTS = re.compile(r"\(post-compilation\) before = (\d+), compiled = (\d+)")
+SIGNALS = {"(SIG_ABORT)": signal.SIGABRT, "(SEGFAULT)": signal.SIGSEGV}
+"""When its compiler dies, Neuron logs one of these words, and no return code."""
 
 
 def prepare(kind: str) -> None:
     import torch_neuron  # noqa: F401
 
 
+def has_device() -> bool:
+    return bool(glob.glob("/dev/neuron*"))
+
+
 def require_program(name: str) -> None:
-    """The SDK looks for its compiler on the PATH, which lacks an environment that was not activated."""
+    """Put the SDK's compiler on the PATH, where it is missing if the environment was not activated."""
     os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ.get("PATH", "")
     if not shutil.which(name):
         raise Unavailable(f"{name} is not on the PATH or beside {sys.executable}; install it there")
 
 
 def on_device(traced: Any, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
-    """Without a runtime, a model may only warn, and return tensors of the right shape that nothing calculated."""
-    from nnrepro.runners.torch_models import tensors_in, to_numpy
+    """Return a function that runs the traced model, or None if there is no device or no runtime for it."""
+    from nnrepro.runners.worker.torch_models import tensors_in, to_numpy
 
-    if not glob.glob("/dev/neuron*"):
+    if not has_device():
         return None
     stage("run")
     with warnings.catch_warnings(record=True) as warned:
@@ -43,51 +62,77 @@ def on_device(traced: Any, inputs: tuple[Any, ...]) -> Callable[..., Any] | None
         except RuntimeError as error:
             if NO_RUNTIME.search(str(error)):
                 return None
+            if "NERR_RESOURCE_NC" in str(error):
+                raise NotApplicable("the model compiles, but every NeuronCore is in use by another process") from None
             raise
+    # Without a runtime, a model may only warn, and return tensors of the right shape that nothing calculated.
     if any(NO_RUNTIME.search(str(warning.message)) for warning in warned):
         return None
     return lambda *inputs: [to_numpy(tensor) for tensor in tensors_in(traced(*inputs))]
 
 
-def _require_compiled(records: list[logging.LogRecord]) -> bool:
-    """Raises what the log tells of: a subgraph's failure is only logged. Returns whether it counted the operators."""
+def _failure_of_subgraph(log: str, records: list[logging.LogRecord]) -> BaseException:
+    """Return the exception that stands for a failure which Neuron caught and only logged."""
+    if "Please check that neuron-cc is installed" in log:
+        return Unavailable("torch-neuron cannot load neuron-cc; install neuron-cc[tensorflow] beside it")
+    if "(SIG_KILL)" in log:
+        return MemoryError("neuron-cc was killed, which is usually for lack of memory")
+    statuses = [-number for word, number in SIGNALS.items() if word in log]
+    statuses += map(int, re.findall(r"Compile command returned: (-?[1-9]\d*)", log))
+    if statuses and statuses[0] < 0:
+        return subprocess.CalledProcessError(statuses[0], "neuron-cc")
+    if statuses:
+        return RuntimeError(f"neuron-cc failed with {statuses[0]}")
+    errors = [record for record in records if record.levelno >= logging.ERROR]
+    if not errors:
+        return RuntimeError("torch.neuron.trace failed")
+    if errors[0].exc_info and errors[0].exc_info[1]:
+        return errors[0].exc_info[1]
+    return RuntimeError(errors[0].getMessage())
+
+
+def _raise_what_was_logged(records: list[logging.LogRecord]) -> None:
+    """Raise any failure, refusal or fallback that the log tells of."""
     log = "\n".join(record.getMessage() for record in records)
     if "falling back to native python function call" in log:
-        for status in map(int, re.findall(r"Compile command returned: (-?\d+)", log)):
-            if status < 0:
-                raise subprocess.CalledProcessError(status, "neuron-cc")
-            if status > 0:
-                raise RuntimeError(f"neuron-cc failed with {status}")
-        errors = [record for record in records if record.levelno >= logging.ERROR]
-        swallowed = errors[0].exc_info[1] if errors and errors[0].exc_info else None
-        raise swallowed or RuntimeError(errors[0].getMessage() if errors else "torch.neuron.trace failed")
-    if refused := re.findall(r"=> (\S+): \d+ \[not supported\]", log):
+        raise _failure_of_subgraph(log, records)
+    refused = re.findall(r"=> (\S+): \d+ \[not supported\]", log)
+    # That table comes only after a compilation. This line comes even if nothing is fused.
+    for line in re.findall(r"that are not compiled by neuron-cc: (.*)", log):
+        refused += re.findall(r"\w+::\w+", line)
+    if refused:
         raise Unsupported(*sorted(set(refused)))
-    counts = re.search(r"\(post-compilation\) before = (\d+), compiled = (\d+)", log)
+    if "No operator is placed on Neuron runtime" in log:
+        raise Fallback("Neuron left every operator to the CPU")
+    counts = COUNTS.search(log)
     if counts and int(counts[2]) < max(int(counts[1]), 1):
         raise Fallback(f"Neuron compiled {counts[2]} of {counts[1]} operators, and left the rest to the CPU")
-    return bool(counts)
 
 
-def compile_torch(module: Any, inputs: tuple[Any, ...], partition: str) -> Callable[..., Any] | None:
+def compile_torch(
+    module: Any, inputs: tuple[Any, ...], partition: str, flags: dict[str, Any]
+) -> Callable[..., Any] | None:
     import torch_neuron
 
     require_program("neuron-cc")
     log = logging.handlers.BufferingHandler(sys.maxsize)
     logging.getLogger("Neuron").addHandler(log)
     logging.getLogger("Neuron").setLevel(logging.INFO)
-    flags: dict[str, Any] = {"compiler_workdir": os.path.abspath("neuron"), "strict": False}
+    keywords: dict[str, Any] = {"compiler_workdir": os.path.abspath("neuron"), "strict": False}
     if partition == "forced":
-        flags.update(minimum_segment_size=1, single_fusion_ratio_threshold=1.0)
+        keywords.update(minimum_segment_size=1, single_fusion_ratio_threshold=1.0)
+    if flags:
+        keywords.update(compiler_args=as_arguments(flags))
     stage("compile")
     try:
-        traced = torch_neuron.trace(module, tuple(tensor.clone() for tensor in inputs), **flags)
+        traced = torch_neuron.trace(module, tuple(tensor.clone() for tensor in inputs), **keywords)
     except RuntimeError as error:
         if "No operations were successfully partitioned" not in str(error):
             raise
-        _require_compiled(log.buffer)
+        _raise_what_was_logged(log.buffer)
         raise Fallback("Neuron left every operator to the CPU") from None
-    if not _require_compiled(log.buffer):
+    _raise_what_was_logged(log.buffer)
+    if not any(COUNTS.search(record.getMessage()) for record in log.buffer):
         raise NotApplicable("Neuron's log does not say how many operators it compiled")
     return on_device(traced, inputs)
 
@@ -101,8 +146,11 @@ RUNNER = Runner(
     prepare=prepare,
     compile_torch=compile_torch,
     options={"partition": ["forced", "default"]},
-    reason_in_log={"compile": r"\[neuron-cc\]: +Error (?:message|class): +(\S.*)"},
+    reason_in_log={"compile": r"\[neuron-cc\]: +Error (?:message|class): +(\S.*)", "run": RUN_REASON},
     takes_torchscript=True,
     precision="bfloat16",  # neuron-cc casts float32 to it
+    runs_on=lambda options: DEVICE if has_device() else COMPILE_ONLY,
+    licence="AWS Neuron License Agreement",
     tried=False,
+    variables=["NEURON_"],
 )

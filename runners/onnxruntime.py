@@ -1,51 +1,116 @@
-"""ONNX Runtime, with all graph optimisations on."""
+"""ONNX Runtime, by default with all graph optimisations on."""
 
 from __future__ import annotations
 
+import os
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Fallback, Runner, Unavailable, plainly, stage
+from nnrepro.runners.interface import CPU, DEVICE, Fallback, Runner, Unavailable, plainly, release_numbers, stage
+from nnrepro.runners.worker.flags import as_text
+from nnrepro.runners.worker.onnxruntime_flags import require_known
+from nnrepro.runners.worker.onnxruntime_passes import PASSES
 
 
 def prepare(kind: str) -> None:
-    import onnxruntime  # noqa: F401
+    """A process builds its table of operators for its first session. Do that once, here, on one thread."""
+    import onnxruntime as ort
+
+    if set(ort.get_available_providers()) - {"CPUExecutionProvider", "AzureExecutionProvider"}:
+        return  # a build for a device may open it for any session, and that would not survive a fork
+    from onnxruntime.datasets import get_example
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    ort.InferenceSession(get_example("sigmoid.onnx"), options, providers=["CPUExecutionProvider"])
 
 
-def _session_on(provider: str, path: str) -> Any:
+def _parse_options(text: str) -> dict[str, str]:
+    """Parse `key=value;key=value`, which are the provider's own options."""
+    if text == "none":
+        return {}
+    options = {}
+    for setting in text.split(";"):
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise Unavailable(f"{setting!r} has no value; write it like 'provider_options=device_id=1;use_tf32=1'")
+        options[key.strip()] = value.strip()
+    return options
+
+
+def _session_options(level: str, flags: dict[str, Any]) -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    if level == "none":
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif level == "basic":
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    elif level == "extended":
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    if flags:
+        require_known(flags)
+        for key, value in flags.items():
+            if "." in key:
+                options.add_session_config_entry(key, as_text(value))
+            elif key != "disabled_optimizers":
+                choices = getattr(getattr(options, key), "__members__", {})
+                setattr(options, key, choices.get(value, value))
+    return options
+
+
+def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    if "disabled_optimizers" in flags:
+        return {"enable_fallback": 0, "disabled_optimizers": flags["disabled_optimizers"]}
+    return {"enable_fallback": 0}
+
+
+def _session_on(provider: str, provider_options: dict[str, str], path: str, options: Any, flags: dict[str, Any]) -> Any:
     import onnxruntime as ort
 
     available = {name.lower().replace("executionprovider", ""): name for name in ort.get_available_providers()}
     chosen = available.get(provider.lower().replace("executionprovider", ""))
     if chosen is None:
         raise Unavailable(f"this onnxruntime has no provider {provider!r}; choose from {', '.join(available)}")
-    options = ort.SessionOptions()
     if chosen != "CPUExecutionProvider":
+        if release_numbers(ort.__version__) < [1, 16]:
+            raise Unavailable(f"onnxruntime {ort.__version__} may hide nodes left to the CPU; {chosen} needs 1.16")
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    # By default NVIDIA's GPUs multiply float32 as TF32, which keeps only 10 bits of the fraction.
+    if provider_options.get("use_tf32", "0") == "0":
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # this reaches cuBLAS, cuDNN and TensorRT in any release
+        if chosen == "CUDAExecutionProvider" and release_numbers(ort.__version__) >= [1, 18]:
+            provider_options["use_tf32"] = "0"
     try:
-        session = ort.InferenceSession(path, options, providers=[chosen], enable_fallback=0)
+        session = ort.InferenceSession(path, options, [chosen], [provider_options], **_keywords(flags))
     except Exception as error:
         if "fallback to CPU EP has been explicitly disabled" in str(error):
             raise Fallback(f"{chosen} left nodes to the CPU") from None
         raise
     if chosen not in session.get_providers():
         raise Fallback(f"{chosen} did not load, and the session runs on the CPU")
+    session.disable_fallback()  # old releases ignore the keyword, and would repeat a failed run on the CPU
     return session
 
 
-def compile_onnx(path: str, inputs: dict[str, Any], provider: str) -> Callable[..., Any]:
+def compile_onnx(
+    path: str, inputs: dict[str, Any], provider: str, provider_options: str, level: str, flags: dict[str, Any]
+) -> Callable[..., Any]:
     import onnxruntime as ort
 
     stage("compile")
-    if provider == "cpu":
-        session = ort.InferenceSession(path, providers=["CPUExecutionProvider"], enable_fallback=0)
+    if provider != "cpu" or provider_options != "none":
+        session = _session_on(provider, _parse_options(provider_options), path, _session_options(level, flags), flags)
+    elif level != "all" or flags:
+        options = _session_options(level, flags)
+        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"], **_keywords(flags))
     else:
-        session = _session_on(provider, path)
+        session = ort.InferenceSession(path, providers=["CPUExecutionProvider"], enable_fallback=0)
     return lambda inputs: run_session(session, inputs)
 
 
 @plainly(lambda session, inputs: session.run(None, inputs))
 def run_session(session: Any, inputs: dict[str, Any]) -> Any:
-    """`session.run`, also for the dtypes that NumPy has only through ml_dtypes."""
+    """Run the session, even on the dtypes that NumPy has only through ml_dtypes, which `session.run` refuses."""
     import ctypes
 
     import numpy as np
@@ -77,10 +142,13 @@ RUNNER = Runner(
     name="onnxruntime",
     distribution="onnxruntime",
     install="pip install onnxruntime",
-    requirements=lambda release: ["numpy<2"] if [int(n) for n in release.split(".")[:2]] < [1, 19] else [],
+    requirements=lambda release: ["numpy<2"] if release_numbers(release) < [1, 19] else [],
     prepare=prepare,
     compile_onnx=compile_onnx,
-    options={"provider": ["cpu"]},
+    options={"provider": ["cpu"], "provider_options": ["none"], "level": ["all", "extended", "basic", "none"]},
+    runs_on=lambda options: CPU if options["provider"].lower().startswith("cpu") else DEVICE,
+    passes=PASSES,
+    licence="MIT",
     refusals=[
         r"Could not find an implementation for (\w+)",
         r"(\w+)\(-?\d+\) is not a registered function/op",
@@ -89,4 +157,5 @@ RUNNER = Runner(
         r"Unsupported model (IR version)",
         r"ONNX Runtime only \*guarantees\* support for models stamped with .*?(opset)",
     ],
+    variables=["ORT_"],
 )

@@ -1,11 +1,12 @@
-"""OpenVINO on the CPU, in float32."""
+"""Compiles with OpenVINO, for the CPU and by default in float32."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
-from nnrepro.runners.interface import Runner, plainly, stage
+from nnrepro.runners.interface import CPU, Runner, Unavailable, plainly, stage
+from nnrepro.runners.worker.openvino_passes import PASSES
 
 
 def prepare(kind: str) -> None:
@@ -17,17 +18,36 @@ def prepare(kind: str) -> None:
         import openvino.frontend.pytorch.ts_decoder  # noqa: F401
 
 
-def _compile(model: Any) -> Callable[[list[Any]], list[Any]]:
+@plainly(lambda flags: None)
+def _require_known(flags: dict[str, Any]) -> None:
+    import openvino as ov
+
+    core = ov.Core()
+    core.get_property("CPU", "SUPPORTED_PROPERTIES")  # a plugin checks properties only once it is loaded
+    for key, value in flags.items():
+        try:
+            core.set_property("CPU", {key: value})
+        except RuntimeError as error:
+            said = str(error).strip().splitlines()[-1]
+            raise Unavailable(f"OpenVINO refuses the flag {key}={value}: {said}") from error
+
+
+def _compile(model: Any, precision: str, flags: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
     import openvino as ov
 
     stage("compile")
     # Left alone, the CPU plugin computes in bfloat16 where the hardware has it.
-    compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    if flags:
+        _require_known(flags)
+        compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": precision, **flags})
+    else:
+        compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": precision})
     return lambda arrays: _arrays(compiled(_tensors(arrays)), compiled.outputs)
 
 
 @plainly(lambda arrays: arrays)
 def _tensors(arrays: list[Any]) -> list[Any]:
+    """Convert text and bfloat16, which OpenVINO does not take as NumPy holds them."""
     import openvino as ov
 
     arrays = [array.astype(str) if array.dtype.kind == "O" else array for array in arrays]
@@ -36,6 +56,7 @@ def _tensors(arrays: list[Any]) -> list[Any]:
 
 @plainly(lambda results, ports: results.to_tuple())
 def _arrays(results: Any, ports: list[Any]) -> list[Any]:
+    """Return the results as arrays. OpenVINO labels the bits of a bfloat16 result as float16."""
     arrays = list(results.to_tuple())
     for index, port in enumerate(ports):
         if port.get_element_type().get_type_name() == "bf16":
@@ -45,24 +66,34 @@ def _arrays(results: Any, ports: list[Any]) -> list[Any]:
     return arrays
 
 
-def compile_onnx(path: str, inputs: dict[str, Any]) -> Callable[..., Any]:
+def compile_onnx(path: str, inputs: dict[str, Any], precision: str, flags: dict[str, Any]) -> Callable[..., Any]:
     import openvino as ov
 
     model = ov.Core().read_model(path)
     # A port can have several names, and unused inputs have no port.
     names = [next(name for name in inputs if name in port.get_names()) for port in model.inputs]
-    run = _compile(model)
+    run = _compile(model, precision, flags)
     return lambda inputs: run([inputs[name] for name in names])
 
 
-def compile_torch(module: Any, inputs: tuple[Any, ...], shapes: str) -> Callable[..., Any]:
+def compile_torch(
+    module: Any, inputs: tuple[Any, ...], shapes: str, precision: str, flags: dict[str, Any], dynamic_axes: Any = ()
+) -> Callable[..., Any]:
     import openvino as ov
 
-    from nnrepro.runners.torch_models import to_numpy
+    from nnrepro.runners.worker.torch_models import to_numpy
 
-    static = [ov.PartialShape(list(tensor.shape)) for tensor in inputs] if shapes == "static" else None
-    run = _compile(ov.convert_model(module, example_input=inputs, input=static))
+    sizes = [list(tensor.shape) for tensor in inputs]
+    if dynamic_axes:
+        sizes = [[-1 if i in axes else n for i, n in enumerate(shape)] for shape, axes in zip(sizes, dynamic_axes)]
+    declared = [ov.PartialShape(shape) for shape in sizes] if shapes == "static" else None
+    run = _compile(ov.convert_model(module, example_input=inputs, input=declared), precision, flags)
     return lambda *inputs: run([to_numpy(tensor) for tensor in inputs])
+
+
+def _precision(options: Mapping[str, Any]) -> str:
+    hint = options.get("flag.INFERENCE_PRECISION_HINT", options["precision"])
+    return {"f32": "float32", "f16": "float16"}.get(hint, "bfloat16")
 
 
 RUNNER = Runner(
@@ -72,8 +103,12 @@ RUNNER = Runner(
     prepare=prepare,
     compile_onnx=compile_onnx,
     compile_torch=compile_torch,
-    options={"shapes": ["static", "dynamic"]},
+    options={"shapes": ["static", "dynamic"], "precision": ["f32", "bf16", "f16"]},
     refusals=[r"No conversion rule found for operations: ([^\n]+)", r"Translation for \S+ do(?:es)? not support (\w+)"],
     takes_torchscript=True,
-    precision="float32",
+    precision=_precision,
+    runs_on=lambda options: CPU,
+    passes=PASSES,
+    licence="Apache-2.0",
+    variables=["OV_", "OPENVINO_", "ONEDNN_", "DNNL_"],
 )

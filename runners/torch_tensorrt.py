@@ -10,62 +10,97 @@ import re
 import sys
 from typing import Any, Callable
 
-from nnrepro.runners.interface import Fallback, NotApplicable, Runner, Unavailable, Unsupported, stage
+from nnrepro.runners.interface import (
+    DEVICE,
+    NEEDS_DEVICE,
+    Fallback,
+    NotApplicable,
+    Runner,
+    Setup,
+    Unavailable,
+    Unsupported,
+    has_nvidia_gpu,
+    stage,
+)
+from nnrepro.runners.tensorrt import REASON, SOURCE_ONLY
+from nnrepro.runners.worker.flags import require_keywords
+from nnrepro.runners.worker.torch_trace import RUN_REASON, trace
 
 NARROWED = {"float32": ["float16"], "float64": ["float32", "float16"], "int64": ["int32"]}
-"""The dtypes in which an engine may return each of these, as it was told it could."""
+"""Our settings allow an engine to return an output of each of these dtypes in a narrower one."""
+COMPILE_REASONS = [
+    r"(?:\[TRT\] \[E\]|^ERROR: ?\[Torch-TensorRT[^\]]*\] -) (?!Method requested cannot be compiled by)" + REASON,
+    r"^(?P<fallback>There is no work to be done)",
+]
+"""The exceptions say little, so these find the reason in the log."""
 
 
 def prepare(kind: str) -> None:
     # Not torch_tensorrt: importing it creates a CUDA context, which a fork does not survive.
     with contextlib.suppress(ImportError):  # old releases have only TorchScript
-        from nnrepro.runners.torch_export import import_exporter
+        from nnrepro.runners.worker.torch_export import import_exporter
 
         import_exporter()
 
 
-def _from_torchscript(module: Any, inputs: tuple[Any, ...], dtype: Any) -> Any:
+def _from_torchscript(module: Any, inputs: tuple[Any, ...], dtype: Any, flags: dict[str, Any]) -> Any:
     import torch_tensorrt
-
-    from nnrepro.runners.torch_trace import trace
 
     if not hasattr(torch_tensorrt, "ts"):
         raise Unavailable("this build of torch-tensorrt has no TorchScript frontend; use ir=dynamo")
     traced = trace(module, inputs)
     stage("compile")
-    flags = {"min_block_size": 1, "require_full_compilation": True, "truncate_long_and_double": True}
-    compiled = torch_tensorrt.compile(
-        traced, ir="ts", inputs=list(inputs), enabled_precisions={dtype}, disable_tf32=True, **flags
-    )
+    keywords = {"min_block_size": 1, "require_full_compilation": True, "truncate_long_and_double": True}
+    keywords.update(disable_tf32=True)
+    if flags:
+        require_keywords(flags, torch_tensorrt.ts.compile, ["inputs", "enabled_precisions"])
+        keywords.update(flags)
+    compiled = torch_tensorrt.compile(traced, ir="ts", inputs=list(inputs), enabled_precisions={dtype}, **keywords)
     if "tensorrt::execute_engine" not in str(compiled.graph):
         raise Fallback("Torch-TensorRT built no engine")
     return compiled
 
 
-def _from_export(module: Any, inputs: tuple[Any, ...], dtype: Any) -> Any:
+def _from_export(module: Any, inputs: tuple[Any, ...], dtype: Any, flags: dict[str, Any]) -> Any:
     import torch
     import torch_tensorrt
 
-    from nnrepro.runners.torch_export import export
+    from nnrepro.runners.worker.torch_export import export
 
     if not hasattr(getattr(torch_tensorrt, "dynamo", None), "trace"):
         raise Unavailable("this torch-tensorrt takes no exported programs; use ir=ts")
     if isinstance(module, torch.jit.ScriptModule):
         raise NotApplicable("ir=dynamo takes no TorchScript; use ir=ts")
     program = export(module, inputs)
-    flags: dict[str, Any] = {"min_block_size": 1, "require_full_compilation": True, "pass_through_build_failures": True}
-    # From 2.10, networks are strongly typed. Unknown keywords are ignored, so the signature has to say which to use.
-    if "enable_autocast" not in inspect.signature(torch_tensorrt.dynamo.compile).parameters:
-        flags.update(enabled_precisions={dtype})
+    keywords: dict[str, Any] = {
+        "min_block_size": 1,
+        "require_full_compilation": True,
+        "pass_through_build_failures": True,
+    }
+    # Unknown keywords are ignored, so the signature has to say which this release takes.
+    taken = inspect.signature(torch_tensorrt.dynamo.compile).parameters
+    if "debug" in taken:  # before 2.8, the operators that have no converter are logged only with it
+        keywords.update(debug=True)
+    if "enable_autocast" not in taken:  # from 2.10, networks are strongly typed
+        keywords.update(enabled_precisions={dtype})
     elif dtype != torch.float32:
-        flags.update(enable_autocast=True, autocast_low_precision_type=dtype)
+        keywords.update(enable_autocast=True, autocast_low_precision_type=dtype)
+    keywords.update(disable_tf32=True, truncate_double=True)
+    if flags:
+        require_keywords(flags, torch_tensorrt.dynamo.compile, ["inputs", "enabled_precisions"])
+        keywords.update(flags)
     # Only the partitioner's debug log names the operators that have no converter.
     log = logging.handlers.BufferingHandler(sys.maxsize)
     logging.getLogger("torch_tensorrt.dynamo.partitioning").addHandler(log)
     logging.getLogger("torch_tensorrt.dynamo.partitioning").setLevel(logging.DEBUG)
+    # TensorRT's own errors go to this logger, and only a bare assert fails. Print them as TensorRT would.
+    printer = logging.StreamHandler()
+    printer.setLevel(logging.WARNING)
+    printer.setFormatter(logging.Formatter("[TRT] [%(levelname).1s] %(message)s"))
+    logging.getLogger("torch_tensorrt [TensorRT Conversion Context]").addHandler(printer)
     stage("compile")
     try:
-        compiled = torch_tensorrt.dynamo.compile(program, inputs, disable_tf32=True, truncate_double=True, **flags)
+        compiled = torch_tensorrt.dynamo.compile(program, inputs, **keywords)
         parts = [name for name, _ in compiled.named_children()]
     except AssertionError as error:
         if "require_full_compilation" not in str(error):
@@ -80,10 +115,12 @@ def _from_export(module: Any, inputs: tuple[Any, ...], dtype: Any) -> Any:
     raise Fallback("Torch-TensorRT left part of the graph to PyTorch" if is_split else "Torch-TensorRT built no engine")
 
 
-def compile_torch(module: Any, inputs: tuple[Any, ...], ir: str, precision: str) -> Callable[..., Any]:
+def compile_torch(
+    module: Any, inputs: tuple[Any, ...], ir: str, precision: str, flags: dict[str, Any]
+) -> Callable[..., Any]:
     import torch
 
-    from nnrepro.runners.torch_models import dtype_name, tensors_in, to_numpy
+    from nnrepro.runners.worker.torch_models import dtype_name, tensors_in, to_numpy
 
     try:
         import torch_tensorrt  # noqa: F401
@@ -92,9 +129,12 @@ def compile_torch(module: Any, inputs: tuple[Any, ...], ir: str, precision: str)
     if not torch.cuda.is_available():
         raise Unavailable("torch-tensorrt needs a GPU even to compile, and there is none here")
     declared = [dtype_name(tensor) for tensor in tensors_in(module(*[tensor.clone() for tensor in inputs]))]
-    module, inputs = module.cuda(), tuple(tensor.cuda().contiguous() for tensor in inputs)
+    module = module.cuda()
+    inputs = tuple(tensor.cuda().contiguous() for tensor in inputs)
     dtype = torch.float16 if precision == "fp16" else torch.float32
-    compiled = _from_torchscript(module, inputs, dtype) if ir == "ts" else _from_export(module, inputs, dtype)
+    compiled = (
+        _from_torchscript(module, inputs, dtype, flags) if ir == "ts" else _from_export(module, inputs, dtype, flags)
+    )
 
     def run(*inputs: Any) -> list[Any]:
         outputs = [to_numpy(t) for t in tensors_in(compiled(*[tensor.cuda().contiguous() for tensor in inputs]))]
@@ -110,12 +150,16 @@ RUNNER = Runner(
     name="torch-tensorrt",
     distribution="torch-tensorrt",
     install="pip install torch-tensorrt, and a GPU",
+    setup=lambda release, options: Setup(from_source=SOURCE_ONLY, cuda_torch=True),
     prepare=prepare,
     compile_torch=compile_torch,
     options={"ir": ["dynamo", "ts"], "precision": ["fp32", "fp16"]},
     refusals=[r"^Unsupported operator: ([\w:.]+)"],
-    reason_in_log={"compile": r"^ERROR: ?\[Torch-TensorRT[^\]]*\] - (.+)"},
+    reason_in_log={"compile": "|".join(COMPILE_REASONS), "run": RUN_REASON},
     takes_torchscript=True,
     precision=lambda options: "float16" if options["precision"] == "fp16" else "float32",
+    runs_on=lambda options: DEVICE if has_nvidia_gpu() else NEEDS_DEVICE,
+    licence="BSD-3-Clause; TensorRT has NVIDIA's proprietary licence",
     tried=False,
+    variables=["NVIDIA_TF32_", "TRT_"],
 )

@@ -1,20 +1,28 @@
-"""TorchScript: trace, then freeze."""
+"""Compiles with TorchScript, by tracing the model and then freezing it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from nnrepro.runners.interface import Runner, stage
+from nnrepro.runners.interface import CPU, Runner, stage
+from nnrepro.runners.worker.flags import require_keywords
 
 
-def compile_torch(module: Any, inputs: tuple[Any, ...]) -> Any:
+def compile_torch(
+    module: Any, inputs: tuple[Any, ...], flags: dict[str, Any], dynamic_axes: Any = (), backward: bool = False
+) -> Any:
+    """A trace takes any size, so `dynamic_axes` need no more than to be accepted."""
     import torch
 
+    if flags:
+        require_keywords(flags, torch.jit.freeze, [])
     if not isinstance(module, torch.jit.ScriptModule):
         module = torch.jit.trace(module, inputs, strict=False, check_trace=False)
     stage("compile")
+    if backward:
+        return module  # freezing would turn the parameters into constants
     is_frozen = not hasattr(module, "training")
-    return module if is_frozen else torch.jit.freeze(module.eval())
+    return module if is_frozen else torch.jit.freeze(module.eval(), **flags)
 
 
 RUNNER = Runner(
@@ -24,4 +32,7 @@ RUNNER = Runner(
     compile_torch=compile_torch,
     keeps_structure=True,
     takes_torchscript=True,
+    runs_on=lambda options: CPU,
+    licence="BSD-3-Clause",
+    variables=["PYTORCH_JIT", "PYTORCH_TENSOREXPR", "ATEN_CPU_", "ONEDNN_"],
 )

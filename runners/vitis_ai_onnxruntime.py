@@ -8,19 +8,33 @@ import os
 import re
 from typing import Any, Callable
 
-from nnrepro.runners.interface import QUANTISED, Fallback, NotApplicable, Runner, Unavailable, stage
+from nnrepro.runners.interface import (
+    COMPILE_ONLY,
+    DEVICE,
+    QUANTISED,
+    Fallback,
+    NotApplicable,
+    Runner,
+    Unavailable,
+    stage,
+)
 from nnrepro.runners.onnxruntime import RUNNER as ONNX_RUNTIME
 from nnrepro.runners.onnxruntime import run_session
 from nnrepro.runners.vitis_ai import OPTIONS
+from nnrepro.runners.worker.flags import as_text
 
 PROVIDER = "VitisAIExecutionProvider"
 REPORT = "vitisai_ep_report.json"
 DEVICES = ("/dev/accel/accel*", "/dev/dpu", "/sys/module/zocl")
-"""Ryzen AI's NPU, and the two drivers of embedded DPUs."""
+"""These paths show Ryzen AI's NPU, or one of the two drivers of embedded DPUs."""
 
 
 def prepare(kind: str) -> None:
     import onnxruntime  # noqa: F401
+
+
+def _has_device() -> bool:
+    return any(map(glob.glob, DEVICES))
 
 
 def _require_offloaded() -> None:
@@ -35,7 +49,9 @@ def _require_offloaded() -> None:
         raise Fallback(f"{PROVIDER} left nodes to the CPU")
 
 
-def compile_onnx(path: str, inputs: dict[str, Any], flow: str, config: str) -> Callable[..., Any] | None:
+def compile_onnx(
+    path: str, inputs: dict[str, Any], flow: str, config: str, flags: dict[str, Any]
+) -> Callable[..., Any] | None:
     import onnxruntime as ort
 
     if PROVIDER not in ort.get_available_providers():
@@ -48,20 +64,22 @@ def compile_onnx(path: str, inputs: dict[str, Any], flow: str, config: str) -> C
         if not (os.path.isabs(config) and os.path.isfile(config)):
             raise Unavailable(f"config={config} is not the absolute path of a file")
         options["config_file"] = config
+    if flags:
+        options.update({key: as_text(value) for key, value in flags.items()})
     os.environ["XLNX_ONNX_EP_REPORT_FILE"] = REPORT
     os.environ.pop("USE_CPU_RUNNER", None)  # it simulates the device
-    has_device = any(map(glob.glob, DEVICES))
     stage("compile")
     try:
         session = ort.InferenceSession(path, providers=[PROVIDER], provider_options=[options], enable_fallback=0)
     except Exception as error:
-        if not has_device and re.search(r"xrt|device", str(error), re.I):
+        if not _has_device() and re.search(r"xrt|device", str(error), re.I):
             raise Unavailable(f"this {PROVIDER} needs its device even to compile: {error}") from None
         raise
+    session.disable_fallback()  # old releases ignore the keyword, and would repeat a failed run on the CPU
     if PROVIDER not in session.get_providers():
         raise Fallback(f"{PROVIDER} did not load, and the session runs on the CPU")
     _require_offloaded()
-    return (lambda inputs: run_session(session, inputs)) if has_device else None
+    return (lambda inputs: run_session(session, inputs)) if _has_device() else None
 
 
 RUNNER = Runner(
@@ -71,8 +89,12 @@ RUNNER = Runner(
     on_pypi=False,
     prepare=prepare,
     compile_onnx=compile_onnx,
+    fixes_shapes=True,
     options=OPTIONS,
     refusals=ONNX_RUNTIME.refusals,
     precision=QUANTISED,
+    runs_on=lambda options: DEVICE if _has_device() else COMPILE_ONLY,
+    licence="MIT for ONNX Runtime; the provider has AMD's own",
     tried=False,
+    variables=["ORT_", "XLNX_"],
 )

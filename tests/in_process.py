@@ -3,26 +3,21 @@
 import contextlib
 import io
 import signal
-import sys
 from subprocess import CompletedProcess
 from unittest import mock
 
-import pytest
-
-from nnrepro.cli import main
+from nnrepro.cli import run_interruptibly
 
 
 def cli(*arguments):
     out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True), io.StringIO()
     with (
-        mock.patch.object(sys, "argv", ["nnrepro", *map(str, arguments)]),
         mock.patch.object(signal, "signal"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
-        pytest.raises(SystemExit) as exited,
     ):
-        main()
-    return CompletedProcess(arguments, exited.value.code or 0, out.buffer.getvalue().decode(), err.getvalue())
+        status = run_interruptibly(list(map(str, arguments)))
+    return CompletedProcess(arguments, status, out.buffer.getvalue().decode(), err.getvalue())
 
 
 def refusal(*arguments):

@@ -2,8 +2,8 @@
 
 import random
 
-from nnrepro.corpus.entry import BUILT_IN
-from nnrepro.corpus.results import Result, write_results
+from nnrepro.entries.entry import BUILT_IN
+from nnrepro.entries.results import Result, write_results
 
 COLUMNS = [("onnxruntime", "1.9.0"), ("onnxruntime", "1.32.0"), ("openvino", "2026.5.1"), ("iree", "3.14.0")]
 COLUMNS += [("tvm:decompose=false,frontend=fx", "0.27.0.post1"), ("tvm", "0.27.0.post1"), ("inductor", "2.13.0+cpu")]

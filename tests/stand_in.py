@@ -22,6 +22,7 @@ def misbehave(fault, marker):
         os._exit(0)
     if fault == "kill-worker":
         os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)  # until the death of the worker ends this job too
     if fault == "fallback":
         raise Fallback("1 of 1 ops left on the host")
     if fault == "unsupported":

@@ -9,14 +9,15 @@ import onnx
 import onnx.parser
 import pytest
 
-from nnrepro.loading import load_file
-from nnrepro.onnx_files import all_nodes
-from nnrepro.reducer.plan import Plan
-from nnrepro.reducer.reduction import reduce_model
-from nnrepro.runners.judge import Judge
-from nnrepro.runners.references import Invalid
-from nnrepro.runners.registry import installed_releases, parse_compiler
-from nnrepro.verdict import Outcome, Signature, Stage, Verdict
+from nnrepro.core.errors import Invalid
+from nnrepro.core.verdict import Outcome, Signature, Stage, Verdict
+from nnrepro.hosts.registry import installed_releases, parse_compiler
+from nnrepro.judge.case import Case
+from nnrepro.judge.judge import Judge
+from nnrepro.load.loading import load_file
+from nnrepro.load.onnx_files import all_nodes
+from nnrepro.reducer.driver.plan import Plan
+from nnrepro.reducer.driver.reduction import reduce_model
 
 ROOT = Path(__file__).parent.parent
 STAND_IN = Path(__file__).with_name("stand_in.py")
@@ -66,7 +67,8 @@ class Planted(Judge):
     def release(self, compiler, kind="onnx"):
         return "1.0"
 
-    def check(self, fragment, subject, settings):
+    def check(self, case):
+        fragment = case.fragment
         if fragment.kind == "onnx":
             path = fragment.path
             if path.suffix == ".onnxtxt":
@@ -84,7 +86,7 @@ class Planted(Judge):
 
 def reduce_planted(judge, path, fault, folder, **plan):
     planted = fault if isinstance(fault, Planted) else Planted(judge, fault)
-    results = reduce_model(load_file(path), parse_compiler("onnxruntime"), planted, Plan(folder, **plan))
+    results = reduce_model(Case(load_file(path), parse_compiler("onnxruntime")), planted, Plan(folder, **plan))
     assert not [note for result in results for note in result.notes if "Internal error" in note]
     return results if plan.get("every_bug") else results[0]
 

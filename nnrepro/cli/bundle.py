@@ -1,17 +1,18 @@
-"""`nnrepro bundle`."""
+"""Defines the flags and the output of `nnrepro bundle`."""
 
-import json
 from typing import Annotated
 
 from typer import Argument, Option
 
 from nnrepro.cli import options
-from nnrepro.errors import InputError
-from nnrepro.models import locate
-from nnrepro.runners.registry import parse_compiler
-from nnrepro.runners.workers import Workers
-from nnrepro.settings import Settings, parse_size
-from nnrepro.text import counted, one_line
+from nnrepro.cli.starting import start_workers
+from nnrepro.commands.models import locate
+from nnrepro.core.errors import InputError
+from nnrepro.core.outputs import require_writable
+from nnrepro.core.settings import Settings, parse_size
+from nnrepro.core.text import counted, one_line
+from nnrepro.hosts.registry import installed_releases
+from nnrepro.hosts.workers import Workers
 
 
 def bundle(
@@ -22,6 +23,10 @@ def bundle(
         bool, Option("--include-weights", help="Go on although the model holds some of your values.")
     ] = False,
     twin: Annotated[bool, Option("--twin", help="Bundle the entry's twin.")] = False,
+    wait: Annotated[
+        float,
+        Option(metavar="SECONDS", min=0, max=86400, help="Give other compilers this long to answer."),
+    ] = 0,
     python: options.Python = None,
     timeout: options.Timeout = None,
     memory: options.Memory = None,
@@ -31,9 +36,11 @@ def bundle(
     as_json: options.Json = False,
 ) -> int:
     """Write a verified repro.py, an issue text and an archive to hand upstream. Exits 1 if the model does not fail."""
-    chosen, found = parse_compiler(compiler), locate(entry, corpora or (), twin).entry
+    located = locate(entry, corpora or (), twin)
+    found, chosen = located.entry, located.compiler(compiler, options.tell)
     if found is None:
         raise InputError(f"{entry} is a model, not an entry; run `nnrepro reduce` on it, and give that folder")
+    require_writable(output, "-o")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder, and nothing is overwritten; give -o a new one")
     if found.record.original_weights and not include_weights:
@@ -41,36 +48,34 @@ def bundle(
             f"{entry} still holds some of your model's values; look at them, then pass --include-weights to share them"
         )
     settings = Settings(timeout, parse_size(memory), rtol, atol).over(found.settings)
-    from nnrepro.reports.bundle.making import SCRIPT, NotReproduced, make_bundle
-    from nnrepro.runners.judge import Judge
+    with Workers(python) as workers:
+        if not chosen.release and installed_releases(python).get(chosen.name):  # otherwise it may not run here
+            start_workers(workers, chosen, found.kind(twin))
+            start_workers(workers, None, found.kind(twin))  # this one runs the script
+        from nnrepro.judge.judge import Judge
+        from nnrepro.reports.bundle.making import SCRIPT, NotReproduced, make_bundle
 
-    with Judge(Workers(python)) as judge:
         try:
-            made = make_bundle(found, twin, chosen, settings, judge)
+            made = make_bundle(found, twin, chosen, settings, Judge(workers), wait)
         except NotReproduced as error:
             print(error)
             return 1
-    output.mkdir(parents=True, exist_ok=True)
-    for name, content in made.files.items():
-        with (output / name).open("xb") as file:
-            file.write(content)
-    case, lines = made.case, made.files[SCRIPT].count(b"\n")
+    made.save(output)
+    reported = made.reported
+    lines = made.files[SCRIPT].count(b"\n")
     if as_json:
-        facts = {"folder": str(output), "files": list(made.files), "verified": bool(case.verdict), "lines": lines}
-        print(
-            json.dumps({**facts, "outcome": case.outcome, "original_weights": found.record.original_weights}, indent=2)
-        )
+        facts = {"folder": str(output), "files": list(made.files), "verified": bool(reported.verdict), "lines": lines}
+        options.print_json({**facts, "outcome": reported.outcome, "original_weights": found.record.original_weights})
         return 0
-    print(
-        one_line(
-            f"Wrote {', '.join(made.files)} in {output}.".replace(SCRIPT, f"{SCRIPT} ({counted(lines, 'line')})", 1)
-        )
-    )
-    if case.verdict:
-        where = one_line(f"{case.compiler} {case.release}")
-        print(f"Verified: in a fresh process, {SCRIPT} shows the same {case.outcome} on {where}.")
+    names = ", ".join(made.files).replace(SCRIPT, f"{SCRIPT} ({counted(lines, 'line')})", 1)
+    print(one_line(f"Wrote {names} in {output}."))
+    if reported.verdict:
+        where = one_line(f"{reported.public} {reported.release}")
+        print(f"Verified: in a clean environment, {SCRIPT} shows the same {reported.outcome} on {where}.")
     else:
-        print(f"Not verified: {case.compiler.name} does not run here, and the issue text says so.")
+        print(f"Not verified: {reported.compiler.name} does not run here, and the issue text says so.")
+    if reported.unanswered:
+        print(f"The issue leaves out {', '.join(reported.unanswered)}, which had not answered yet; see --wait.")
     if found.record.original_weights:
         print("It holds some of your model's values.")
     return 0

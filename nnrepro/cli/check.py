@@ -1,18 +1,17 @@
-"""`nnrepro check`."""
+"""Defines the flags and the output of `nnrepro check`."""
 
-import json
 from typing import Annotated
 
 from typer import Option
 
 from nnrepro.cli import options
-from nnrepro.errors import InputError
-from nnrepro.models import locate
-from nnrepro.runners.registry import parse_compiler
-from nnrepro.runners.workers import Workers
-from nnrepro.settings import Settings, parse_shapes, parse_size
-from nnrepro.text import one_line, printable
-from nnrepro.verdict import Outcome
+from nnrepro.cli.starting import start_workers
+from nnrepro.commands.models import locate
+from nnrepro.core.errors import InputError
+from nnrepro.core.settings import Settings, parse_shapes, parse_size
+from nnrepro.core.text import one_line, percentage, printable
+from nnrepro.core.verdict import Outcome
+from nnrepro.hosts.workers import Workers
 
 
 def check(
@@ -20,6 +19,9 @@ def check(
     compiler: options.Compiler,
     python: options.Python = None,
     inputs: options.Inputs = None,
+    calls: options.Calls = None,
+    backward: options.Backward = False,
+    vary: options.Vary = False,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
@@ -31,22 +33,31 @@ def check(
     log: Annotated[bool, Option("--log", help="Print the compiler's output too.")] = False,
     as_json: options.Json = False,
 ) -> int:
-    """Check one model on one compiler. Exits 0 if it passes, and 1 if it fails."""
-    chosen, found = parse_compiler(compiler), locate(model, corpora or (), twin)
+    """Check one model on one compiler. Exits 0 if it passes, 1 if it fails, and 2 if it cannot tell."""
+    found = locate(model, corpora or (), twin)
+    chosen = found.compiler(compiler, options.tell)
     settings = Settings(timeout, parse_size(memory), rtol, atol).over(found.settings)
     with Workers(python) as workers:
-        workers.start(chosen, found.kind)  # their imports overlap with ours
-        from nnrepro.checking import check_model
-        from nnrepro.loading import load_file
-        from nnrepro.runners.judge import Judge
+        start_workers(workers, chosen, found.kind)
+        from nnrepro.commands.checking import check_model
+        from nnrepro.judge.case import Case
+        from nnrepro.judge.judge import Judge
 
         tell = (lambda note: None) if found.entry else options.tell
-        fragment = load_file(found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=tell)
+        fragment = found.load(inputs, parse_shapes(shapes or []), seed, calls or (), backward, tell)
         judge = Judge(workers)
-        verdict = check_model(judge, fragment, chosen, settings)
+        case = Case(fragment, chosen, settings)
+        verdict, varied = check_model(judge, case), None
+        if vary:
+            from nnrepro.commands.varying import check_varied
+
+            verdict, varied = check_varied(judge, case, verdict, found.entry.name if found.entry else found.path.stem)
         release = judge.release(chosen, fragment.kind)
     if as_json:
-        print(json.dumps({"compiler": str(chosen), "release": release, **verdict.to_json()}, indent=2))
+        facts = {"compiler": str(chosen), "release": release, **verdict.to_json()}
+        if varied:
+            facts["vary"] = varied.to_json()
+        options.print_json(facts)
     if verdict.outcome is Outcome.INVALID:
         raise InputError(
             f"the model is invalid, which is not the compiler's fault: {verdict.message}; fix the model or its inputs"
@@ -54,10 +65,18 @@ def check(
     if not as_json:
         if log and verdict.log:
             print(printable(verdict.log).rstrip())
-        print(
-            f"{verdict.outcome} on {chosen} {release}"
-            + (f": {one_line(verdict.message, 600)}" if verdict.message else "")
-        )
+        detail = f": {one_line(verdict.message, 600)}" if verdict.message else ""
+        print(f"{verdict.outcome} on {chosen} {release}{detail}")
+        if verdict.simulator:
+            print(f"simulated: it ran on {one_line(verdict.simulator)}, not on a device")
+        if verdict.resolution:
+            print(f"resolution: an error of {percentage(verdict.resolution)} of an output's size would have been seen")
         if verdict.outcome.is_failure:
             print(f"signature: {printable(str(verdict.signature))}")
-    return int(verdict.outcome.is_failure)
+        if varied:
+            print(*map(printable, varied.lines()), sep="\n")
+        elif verdict.outcome is Outcome.PASS and fragment.is_generated:
+            print("inputs: generated, with floats in [0, 1); --vary also tries signed and special values")
+    if verdict.outcome is Outcome.INCONCLUSIVE:
+        return 2
+    return 1 if verdict.outcome.is_failure else 0

@@ -1,26 +1,27 @@
-"""`nnrepro compilers`."""
+"""Defines the flags and the output of `nnrepro compilers`."""
 
-import json
 from typing import Any
 
 from nnrepro.cli import options
 
 
 def compilers(python: options.Python = None, as_json: options.Json = False) -> None:
-    """List the compilers: what is installed, its release, and how to get the rest."""
+    """List the compilers: what is installed, its release, where it runs here, and how to get the rest."""
     from tabulate import tabulate
 
-    from nnrepro.runners.registry import installed_releases, parse_compiler, spell
+    from nnrepro.hosts.registry import installed_releases, parse_compiler, spell
 
     rows: list[dict[str, Any]] = []
     for name, release in installed_releases(python).items():
-        runner = parse_compiler(name).runner
+        compiler = parse_compiler(name)
+        runner = compiler.runner
         choices = [f"{key}={'|'.join(map(spell, values))}" for key, values in runner.options.items()]
-        takes = ["onnx"] * bool(runner.compile_onnx) + ["pytorch"]
+        takes = ["onnx", "pytorch"] if runner.compile_onnx else ["pytorch"]
         facts = {"models": takes, "options": choices, "install": runner.install, "tried": runner.tried}
-        rows.append({"name": name, "release": release, **facts})
+        places = {"runs_on": compiler.runs_on, "runs_on_with": compiler.runs_elsewhere_with}
+        rows.append({"name": name, "release": release, **facts, **places, "licence": runner.licence})
     if as_json:
-        print(json.dumps(rows, indent=2))
+        options.print_json(rows)
         return
     table = [
         [
@@ -28,12 +29,15 @@ def compilers(python: options.Python = None, as_json: options.Json = False) -> N
             row["release"] or "not installed",
             ", ".join(row["models"]),
             "\n".join(row["options"]),
-            "" if row["release"] else row["install"],
+            "\n".join([row["runs_on"], *(f"{option}: {place}" for option, place in row["runs_on_with"].items())]),
         ]
         for row in rows
     ]
-    header = ["compiler", "release", "models", "options (default first)", "to get it"]
-    print(tabulate(table, header, disable_numparse=True, maxcolwidths=[None, None, None, None, 36]))
+    header = ["compiler", "release", "models", "options (default first)", "runs here on"]
+    print(tabulate(table, header, disable_numparse=True))
+    missing = [f"  {row['name']}: {row['install']}" for row in rows if not row["release"]]
+    if missing:
+        print("\nTo get those that are not installed:", *missing, sep="\n")
     print(
         "\n* This runner has not been run on the real SDK: it follows the vendor's docs, and is tested on a stand-in."
     )

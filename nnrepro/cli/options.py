@@ -1,12 +1,13 @@
-"""The flags that several subcommands share."""
+"""Defines the flags and the ways of printing that several subcommands share."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from nnrepro.text import one_line
+from nnrepro.core.text import one_line
 
 COMPILER = "name[==release][:option=value,...]; see `nnrepro compilers`."
 
@@ -34,6 +35,14 @@ Inputs = Annotated[
         "Default: MODEL's stem with .npz if that exists, or else generated.",
     ),
 ]
+Calls = Annotated[
+    list[str] | None,
+    Option("--call", metavar="FILE", help="One more call on the same compiled model, with these inputs. Repeat it."),
+]
+Backward = Annotated[bool, Option("--backward", help="Compare the gradients of the inputs and parameters too.")]
+Vary = Annotated[
+    bool, Option("--vary", help="Look for inputs that fail: signed and wide values, NaN, ties, other sizes and more.")
+]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1x16", help="The shape of a generated input.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Generate the inputs with this seed.")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Limit for one check. Default: 300.")]
@@ -45,10 +54,14 @@ Atol = Annotated[float | None, Option(help="Absolute tolerance, in place of the 
 Corpora = Annotated[list[Path] | None, Option("--corpus", metavar="DIR", help="A private corpus.")]
 Jobs = Annotated[
     int | None,
-    Option("-j", "--jobs", metavar="N", min=1, help="Checks at a time. Default: 1, or all that the cluster can take."),
+    Option("-j", "--jobs", metavar="N", min=1, help="Checks at a time. Default: one a core, up to 4; 1 on a device."),
 ]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run the checks on this Dask cluster.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
 
 
 def tell(note: str) -> None:

@@ -1,6 +1,5 @@
-"""`nnrepro reduce`."""
+"""Defines the flags and the output of `nnrepro reduce`."""
 
-import json
 import re
 import sys
 from typing import Annotated
@@ -9,20 +8,21 @@ from typer import Option
 
 from nnrepro.cli import options
 from nnrepro.cli.report import leave_page
-from nnrepro.errors import InputError
-from nnrepro.models import locate
-from nnrepro.runners.registry import parse_compiler
-from nnrepro.runners.workers import Workers
-from nnrepro.settings import Settings, parse_shapes, parse_size
+from nnrepro.cli.starting import start_workers
+from nnrepro.commands.models import locate
+from nnrepro.core.errors import InputError
+from nnrepro.core.outputs import require_writable
+from nnrepro.core.settings import Settings, parse_shapes, parse_size
+from nnrepro.hosts.registry import Compiler
+from nnrepro.hosts.workers import Workers
 
 
 def _pattern(text: str | None) -> re.Pattern[str] | None:
     try:
         return None if text is None else re.compile(text)
     except re.error as error:
-        raise InputError(
-            f"--match {text!r} is not a regular expression ({error}); escape its special characters"
-        ) from None
+        message = f"--match {text!r} is not a regular expression ({error}); escape its special characters"
+        raise InputError(message) from None
 
 
 def reduce(
@@ -42,6 +42,9 @@ def reduce(
     resume: Annotated[bool, Option("--resume", help="Go on with the reduction in DIR, repeating no check.")] = False,
     python: options.Python = None,
     inputs: options.Inputs = None,
+    calls: options.Calls = None,
+    backward: options.Backward = False,
+    vary: options.Vary = False,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
@@ -54,26 +57,34 @@ def reduce(
     """Shrink a failing model to the smallest one that fails the same way. Exits 1 if it does not fail."""
     if (compiler is None) == (check is None):
         raise InputError("give either -c COMPILER or --check 'COMMAND {}'")
-    chosen = None if compiler is None else parse_compiler(compiler)
+    if vary and check:
+        raise InputError("--vary needs -c: a command cannot say whether a result is wrong or only left open")
     found = locate(model, corpora or ())
+    chosen = None if compiler is None else found.compiler(compiler, options.tell)
     settings = Settings(timeout, parse_size(memory), rtol, atol).over(found.settings)
+    require_writable(output, "-o")
     with Workers(python) as workers:
         if not scheduler:
-            workers.start(chosen, found.kind)  # their imports overlap with ours
-        from nnrepro.loading import load_file
-        from nnrepro.reducer.plan import Plan
-        from nnrepro.reducer.reduction import reduce_model
-        from nnrepro.reports.progress import progress
-        from nnrepro.reports.summary import summary
-        from nnrepro.runners.command import Command
-        from nnrepro.runners.judges import judge_for
+            start_workers(workers, chosen, found.kind)
+        from nnrepro.commands.judges import judge_for
+        from nnrepro.judge.case import Case, Command
+        from nnrepro.reducer.driver.plan import Plan
+        from nnrepro.reducer.driver.reduction import reduce_model
+        from nnrepro.reports.text.progress import progress
+        from nnrepro.reports.text.summary import summary
 
-        fragment = load_file(found.path, found.function, inputs, parse_shapes(shapes or []), seed, tell=options.tell)
+        fragment = found.load(inputs, parse_shapes(shapes or []), seed, calls or (), backward, options.tell)
         try:
             with judge_for(workers, scheduler) as judge, progress() as show:
-                jobs = jobs or judge.capacity
-                plan = Plan(output, settings, _pattern(match), budget, jobs, every_bug, resume, progress=show)
-                reductions = reduce_model(fragment, chosen or Command(check or ""), judge, plan)
+                case = Case(fragment, chosen or Command(check or ""), settings)
+                jobs = jobs or judge.default_jobs(case.subject)
+                plan = Plan(output, _pattern(match), budget, jobs, every_bug, resume, progress=show)
+                if vary:
+                    from nnrepro.commands.varying import reduce_varied
+
+                    reductions = reduce_varied(case, judge, plan, options.tell)
+                else:
+                    reductions = reduce_model(case, judge, plan)
         except KeyboardInterrupt:
             print(
                 f"Interrupted. The best result so far, if any, is in {output}; add --resume to go on.", file=sys.stderr
@@ -82,8 +93,14 @@ def reduce(
     leave_page(output)
     if as_json:
         found_json = [{"folder": str(result.folder), **result.model_dump(mode="json")} for result in reductions]
-        print(json.dumps(found_json if every_bug else found_json[0], indent=2))
-    else:
-        is_unusual = chosen is not None and chosen.pinned != str(chosen)
-        flags = ["-c", compiler or ""] * is_unusual + (["--python", python] if python else [])
-        print("\n\n".join(summary(result, flags) for result in reductions))
+        options.print_json(found_json if every_bug else found_json[0])
+        return
+    print("\n\n".join(summary(result, _flags_to_find(chosen, result.compiler, python)) for result in reductions))
+
+
+def _flags_to_find(chosen: Compiler | None, recorded: str | None, python: str | None) -> list[str]:
+    """Return the flags with which a later command finds the compiler. A record names no release and no file."""
+    flags = []
+    if chosen and recorded and chosen.pinned != str(chosen):
+        flags += ["-c", chosen.pinned.partition(":")[0] + recorded.removeprefix(chosen.name)]
+    return [*flags, "--python", python] if python else flags

@@ -1,15 +1,15 @@
 """Edits to the attributes of ONNX nodes."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from nnrepro.reducer.graph import Graph, Node
+from nnrepro.reducer.ir.graph import Graph, Node
 from nnrepro.reducer.onnx.bodies import copied
-from nnrepro.reducer.onnx.convert import Call, schema_of, with_call
-from nnrepro.reducer.onnx.write import Style
+from nnrepro.reducer.onnx.convert import Call, schema_for, with_call
+from nnrepro.reducer.onnx.write import Style, attribute_names
 
 _SIZES = {"blocksize", "dilations", "group", "hidden_size", "k", "kernel_shape", "num_groups", "output_padding"}
 _SIZES |= {"output_shape", "pads", "size", "split", "strides", "starts", "ends"}
@@ -42,13 +42,14 @@ def with_numbers(style: Style, node: Node, sizes: Mapping[Hashable, int]) -> Nod
 
 def simpler_calls(style: Style, node: Node) -> Iterator[tuple[str, Node]]:
     call: Call = node.call
-    schema = schema_of(call.proto.op_type, call.proto.domain, style.opsets.get(call.proto.domain, 1))
+    schema = schema_for(call.proto, style.opsets)
+    written_as = attribute_names(call.function) if call.function and not style.verbatim else {}
     for attribute in call.proto.attribute:
         declared = schema.attributes.get(attribute.name) if schema else None
         if not (declared and declared.required) and attribute.name != "hidden_size":
             proto = copied(call.proto)
             proto.attribute.remove(attribute)
-            yield attribute.name, with_proto(style, node, proto)
+            yield written_as.get(attribute.name, attribute.name), with_proto(style, node, proto)
     if schema is None or node.op == "Loop":  # without its trip count, a Loop may never end
         return
     option = onnx.defs.OpSchema.FormalParameterOption
@@ -61,19 +62,33 @@ def simpler_calls(style: Style, node: Node) -> Iterator[tuple[str, Node]]:
                 inputs.pop()
             label = f"input {formal.name}"
         elif formal.option == option.Variadic and formal.is_homogeneous and len(own) > max(2, schema.min_input):
-            inputs, label = [*own[:position], *own[position + 1 :]], f"input {position}"
+            inputs = [*own[:position], *own[position + 1 :]]
+            label = f"input {position}"
         else:
             continue
         shorter = replace(node, inputs=(*inputs, *captured))
         yield label, with_call(shorter, replace(call, arity=len(inputs)), style.functions)
 
 
+def without_operands(style: Style, node: Node, names: Collection[str]) -> Node | None:
+    call: Call = node.call
+    schema = schema_for(call.proto, style.opsets)
+    if schema is None or len(schema.inputs) != 1 or call.captured or node.op == "Einsum":  # its equation counts them
+        return None
+    kept = tuple(name for name in node.inputs if name not in names)
+    if not kept or not schema.inputs[0].is_homogeneous:
+        return None
+    return with_call(replace(node, inputs=kept), replace(call, arity=len(kept)), style.functions)
+
+
 def without_axis(style: Style, graph: Graph, rank: int, axis: int) -> Graph:
     def moved(other: int) -> int:
-        return other - (other > axis) if other >= 0 else other + (other + rank < axis)
+        if other >= 0:
+            return other - 1 if other > axis else other
+        return other + 1 if other + rank < axis else other
 
     def kept(values: list[int], length: int, at: int) -> list[int]:
-        """A list with one value for each axis, or two, as pads have."""
+        """Drop axis `at` from a list that has one value for each axis, or two, as pads have."""
         fits = length and len(values) in (length, 2 * length)
         return [value for index, value in enumerate(values) if not fits or index % length != at]
 
@@ -88,8 +103,10 @@ def without_axis(style: Style, graph: Graph, rank: int, axis: int) -> Graph:
             elif attribute.name in _PER_SPATIAL_AXIS and node.op != "Pad":
                 attribute.ints[:] = kept(list(attribute.ints), rank - 2, max(axis - 2, 0))
         nodes.append(with_proto(style, node, proto))
-        schema = schema_of(proto.op_type, proto.domain, style.opsets.get(proto.domain, 1))
-        for formal, name in zip(schema.inputs if schema else (), node.inputs, strict=False):
+        schema = schema_for(proto, style.opsets)
+        if schema is None:
+            continue
+        for formal, name in zip(schema.inputs, node.inputs, strict=False):
             source = graph.sources.get(name)
             if source and source.structural and source.array.ndim == 1:
                 values = source.array.tolist()

@@ -1,7 +1,7 @@
 """Reduces inside If, Loop, Scan and local functions: lifts a body out, or removes nodes from it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,22 +10,16 @@ import onnx
 from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
-from nnrepro.compare import Array
-from nnrepro.onnx_files import nested_nodes, subgraphs
-from nnrepro.reducer.dialect import Dialect
-from nnrepro.reducer.edits import cut_out, observed, rewired, trace_of
-from nnrepro.reducer.graph import Fill, Graph, Node, Source
-from nnrepro.reducer.onnx.convert import (
-    Call,
-    blank_like,
-    captured_by,
-    inner_data,
-    marked_structural,
-    split_constants,
-    with_call,
-)
+from nnrepro.core.arrays import Array
+from nnrepro.core.errors import Invalid
+from nnrepro.load.onnx_files import nested_nodes, subgraphs
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.edits import cut_out, observed, rewired, trace_of
+from nnrepro.reducer.ir.graph import Fill, Graph, Node, Source
+from nnrepro.reducer.ir.privacy import blank_array
+from nnrepro.reducer.onnx import convert
+from nnrepro.reducer.onnx.convert import Call, captured_by, with_call
 from nnrepro.reducer.onnx.write import Style, rename
-from nnrepro.runners.references import Invalid
 
 Body = onnx.GraphProto | onnx.FunctionProto
 Proto = TypeVar("Proto", bound=Message)
@@ -45,8 +39,8 @@ def _ports(ports: Sequence[str] | Sequence[onnx.ValueInfoProto]) -> list[str]:
     return [port if isinstance(port, str) else port.name for port in ports]
 
 
-def _arguments(node: Node, body: Body, value: Callable[[str], Array]) -> Sequence[str | Source]:
-    """What the body gets on its first run."""
+def _arguments(node: Node, body: Body, values: Mapping[str, Array]) -> Sequence[str | Source]:
+    """Return what the body gets on its first run."""
     given = node.inputs[: node.call.arity]
     if node.call.function or node.op not in ("Loop", "Scan"):
         return [*given, *[""] * len(body.input)][: len(body.input)]
@@ -56,7 +50,7 @@ def _arguments(node: Node, body: Body, value: Callable[[str], Array]) -> Sequenc
     attributes = {a.name: helper.get_attribute_value(a) for a in node.call.proto.attribute}
     count = attributes["num_scan_inputs"]
     axes = attributes.get("scan_input_axes", [0] * count)
-    slices = [np.asarray(value(name).take(0, axis)) for name, axis in zip(given[-count:], axes, strict=True)]
+    slices = [np.asarray(values[name].take(0, axis)) for name, axis in zip(given[-count:], axes, strict=True)]
     return [*given[:-count], *(Source(array, True) for array in slices)]
 
 
@@ -74,18 +68,16 @@ def _bind_attributes(protos: Sequence[onnx.NodeProto], call: Call) -> None:
 
 
 def _lifted(dialect: Dialect, style: Style, graph: Graph, node: Node, body: Body) -> tuple[Graph, dict[str, str]]:
-    """The graph with a copy of the body just before the node, and the copy's name for each of the body's values."""
+    """Put a copy of the body just before the node. Return that graph, and the copy's names for the body's values."""
     call: Call = node.call
-    values = trace_of(dialect, graph).values
+    values = {**trace_of(dialect, graph).values, **{name: source.array for name, source in graph.sources.items()}}
     first_key = max(graph.keys) + 1
     numbered = (f"{node.key}.{first_key}/{number}" for number in itertools.count())
     fresh = (name for name in numbered if name not in graph.producer and name not in graph.sources)
-    names, sources = dict(zip(call.captured, node.inputs[call.arity :], strict=True)), dict(graph.sources)
+    names = dict(zip(call.captured, node.inputs[call.arity :], strict=True))
+    sources = dict(graph.sources)
     try:
-        arguments = _arguments(
-            node, body, lambda name: graph.sources[name].array if name in graph.sources else values[name]
-        )
-        bound = list(zip(_ports(body.input), arguments, strict=True))
+        bound = list(zip(_ports(body.input), _arguments(node, body, values), strict=True))
     except (KeyError, IndexError, ValueError) as error:
         raise Invalid(f"the body of {node.op} cannot run alone") from error
     bound += [(t.name, Source(numpy_helper.to_array(t), False)) for t in getattr(body, "initializer", ())]
@@ -97,11 +89,11 @@ def _lifted(dialect: Dialect, style: Style, graph: Graph, node: Node, body: Body
     if call.function:
         _bind_attributes(protos, call)
     names = rename(protos, names, fresh)
-    nodes, constants = split_constants(protos, itertools.count(first_key), style.functions)
+    nodes, constants = convert.split_constants(protos, itertools.count(first_key), style.functions)
     nodes = [replace(inner, origin=f"{node.origin} > {inner.origin}") for inner in nodes]
     at = graph.nodes.index(node)
     lifted = graph.edited(nodes=(*graph.nodes[:at], *nodes, *graph.nodes[at:]), sources=sources | constants)
-    return marked_structural(observed(lifted, graph.outputs), style.opsets, unshare=True), names
+    return convert.marked_structural(observed(lifted, graph.outputs), style.opsets, unshare=True), names
 
 
 def _without(body: Body, dropped: Sequence[int], values: Mapping[str, Array] | None) -> Body:
@@ -113,10 +105,9 @@ def _without(body: Body, dropped: Sequence[int], values: Mapping[str, Array] | N
     for position, proto in enumerate(map(copied, body.node)):
         rename([proto], names)
         if position in dropped and values is not None and all(name in values for name in proto.output):
-            nodes += [
-                helper.make_node("Constant", [], [n], value=numpy_helper.from_array(np.ones_like(values[n])))
-                for n in proto.output
-            ]
+            for name in proto.output:
+                ones = numpy_helper.from_array(blank_array(values[name], 0))
+                nodes.append(helper.make_node("Constant", [], [name], value=ones))
         elif position in dropped and values is None and proto.input and len(proto.output) == 1:
             if proto.output[0] in returned:
                 nodes.append(helper.make_node("Identity", proto.input[:1], proto.output))
@@ -132,7 +123,8 @@ def _without(body: Body, dropped: Sequence[int], values: Mapping[str, Array] | N
             nodes = [n for n in nodes if n is not proto]
             makers[0].output[:] = [new if name == old else name for name in makers[0].output]
             rename(nodes, {old: new})
-    live, kept = set(returned), []
+    live = set(returned)
+    kept = []
     for proto in reversed(nodes):
         if live.intersection(proto.output):
             kept.append(proto)
@@ -175,8 +167,6 @@ def with_body(style: Style, graph: Graph, node: Node, index: int, body: Body) ->
 
 
 def rewrites(dialect: Dialect, style: Style, graph: Graph, node: Node) -> Iterator[Graph]:
-    if node.holds_data:
-        yield with_inner_data_replaced(style, graph, node)
     inner_values: list[dict[str, Array]] = []
     for body in _bodies(node.call):
         try:
@@ -186,7 +176,9 @@ def rewrites(dialect: Dialect, style: Style, graph: Graph, node: Node) -> Iterat
             inner_values.append({})
             continue
         inner_values.append({old: values[new] for old, new in names.items() if new in values})
-        results = [names[name] for name in _ports(body.output)][node.op == "Loop" :]
+        results = [names[name] for name in _ports(body.output)]
+        if node.op == "Loop":
+            del results[:1]  # the condition to go on
         if len(results) >= len(node.outputs):
             yield rewired(lifted, [node.key], dict(zip(node.outputs, results, strict=False)))
         if cut := cut_out(dialect, lifted, [node.key]):
@@ -194,11 +186,3 @@ def rewrites(dialect: Dialect, style: Style, graph: Graph, node: Node) -> Iterat
     for index, (body, known) in enumerate(zip(_bodies(node.call), inner_values, strict=True)):
         for smaller in _smaller(body, known):
             yield with_body(style, graph, node, index, smaller)
-
-
-def with_inner_data_replaced(style: Style, graph: Graph, node: Node) -> Graph:
-    call: Call = node.call
-    call = replace(call, proto=copied(call.proto), function=call.function and copied(call.function))
-    for tensor in inner_data(call):
-        tensor.CopyFrom(numpy_helper.from_array(blank_like(numpy_helper.to_array(tensor)), tensor.name))
-    return graph.with_node(with_call(node, call, style.functions))

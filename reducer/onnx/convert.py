@@ -1,19 +1,29 @@
-"""From ONNX protos to the reducer's graph."""
+"""Converts ONNX protos to the reducer's graph."""
 
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import numpy_helper
 
-from nnrepro.compare import Array
-from nnrepro.fragment import OnnxFragment
-from nnrepro.onnx_files import all_tensors, declared_shape, fed_inputs, given_names, nested_nodes, subgraphs
-from nnrepro.reducer.graph import Graph, Node, Source, magnitude
+from nnrepro.core.arrays import Array
+from nnrepro.core.fragment import OnnxFragment
+from nnrepro.load.onnx_files import (
+    all_nodes,
+    all_tensors,
+    declared_shape,
+    fed_inputs,
+    given_names,
+    nested_nodes,
+    subgraphs,
+)
+from nnrepro.reducer.ir.graph import Graph, Node, Source, magnitude
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
@@ -22,6 +32,8 @@ _STRUCTURAL_INPUTS = {
     *("image_shape", "K", "k", "limit", "M", "output_shape", "pads", "repeats", "roi", "scales", "shape"),
     *("size", "sizes", "split", "start", "starts", "steps", "tiles", "training_mode"),
 }
+STRUCTURAL_ELEMENTS = 64
+"""A larger tensor is data, whatever reads it."""
 PLAIN_OPS = ("Relu", "Neg")
 
 
@@ -34,11 +46,27 @@ class Call:
     captured: tuple[str, ...] = ()
     """The outer values that its subgraphs read, by the names that they use."""
     function: onnx.FunctionProto | None = None
+    inner_functions: Functions = field(default_factory=dict)
+    """Inside its bodies, these stand in for the model's functions of the same names."""
+
+
+def messages(message: Message) -> Iterator[Any]:
+    """Yield a message and all those inside it, so that a field that ONNX adds later is not overlooked."""
+    yield message
+    for described in message.DESCRIPTOR.fields:
+        if described.message_type:
+            value = getattr(message, described.name)
+            if not isinstance(value, Message):
+                for item in value:
+                    yield from messages(item)
+            elif message.HasField(described.name):
+                yield from messages(value)
 
 
 def free_names(nodes: Iterable[onnx.NodeProto], bound: Iterable[str] = ()) -> list[str]:
-    """What these nodes read, and neither they nor `bound` define."""
-    defined, free = {"", *bound}, {}
+    """Return the names that these nodes read, and that neither they nor `bound` define."""
+    defined = {"", *bound}
+    free = {}
     for node in nodes:
         free.update(dict.fromkeys(name for name in (*node.input, *captured_by(node)) if name not in defined))
         defined.update(node.output)
@@ -58,55 +86,34 @@ def function_of(proto: onnx.NodeProto, functions: Functions) -> onnx.FunctionPro
 
 
 def _ops(nodes: Iterable[onnx.NodeProto], functions: Functions) -> int:
-    return sum(
-        (node.op_type != "Constant") + (_ops(body.node, functions) if (body := function_of(node, functions)) else 0)
-        for node in nested_nodes(nodes)
-    )
-
-
-def blank_like(array: Array) -> Array:
-    """Values that say nothing. Strings are often keys, so they differ."""
-    if array.dtype.kind == "O":
-        return np.arange(array.size).astype(str).astype(object).reshape(array.shape)
-    return np.ones_like(array)
-
-
-def inner_data(call: Call) -> Iterator[onnx.TensorProto]:
-    """The tensors inside a node's attributes and bodies that may be the user's own numbers."""
-    for inner in nested_nodes([call.proto, *(call.function.node if call.function else ())]):
-        tensors = [attribute.t for attribute in inner.attribute if attribute.HasField("t")]
-        for tensor in tensors + [tensor for body in subgraphs(inner) for tensor in body.initializer]:
-            array = numpy_helper.to_array(tensor)
-            is_structural = array.dtype == np.int64 and array.size <= 8
-            if not is_structural and not ((array == 0) | (array == blank_like(array))).all():
-                yield tensor
+    count = 0
+    for node in nested_nodes(nodes):
+        if node.op_type != "Constant":
+            count += 1
+        if body := function_of(node, functions):
+            count += _ops(body.node, functions)
+    return count
 
 
 def with_call(node: Node, call: Call, functions: Functions) -> Node:
-    """`node` with this call, and its size worked out again."""
+    """Return `node` with this call, and its size worked out again."""
     proto = call.proto
     inner = [inner for graph in subgraphs(proto) for inner in graph.node]
-    inner += call.function.node if call.function else []
-    complexity = float(proto.op_type not in PLAIN_OPS) + sum(map(bool, node.inputs)) + len(node.outputs)
+    if call.function:
+        inner += call.function.node
+    complexity = 0.0 if proto.op_type in PLAIN_OPS else 1.0
+    complexity += len([name for name in node.inputs if name]) + len(node.outputs)
     for attribute in proto.attribute:
         complexity += 1 + sum(map(magnitude, attribute.ints)) + magnitude(attribute.i)
     complexity += sum(len(graph.input) + len(graph.output) for graph in subgraphs(proto))
-    # Classical ML operators keep their weights in lists of floats, and a nested function may hold any.
-    opaque = any(len(a.floats) > 4 for n in nested_nodes([proto, *inner]) for a in n.attribute)
-    opaque |= any(function_of(n, functions) for n in nested_nodes(inner))
-    holds_data = opaque or next(inner_data(call), None) is not None
     ops = 1 + _ops(inner, functions)
-    return replace(
-        node, op=proto.op_type, call=call, ops=ops, complexity=complexity + holds_data, holds_data=holds_data
-    )
+    return replace(node, op=proto.op_type, call=call, ops=ops, complexity=complexity)
 
 
 def to_node(key: int, proto: onnx.NodeProto, functions: Functions) -> Node:
     call = Call(proto, len(proto.input), tuple(captured_by(proto)), function_of(proto, functions))
-    inputs = (*proto.input, *call.captured)
-    node = Node(
-        key, proto.op_type, inputs, tuple(proto.output), call, origin=proto.name or next(iter(proto.output), "")
-    )
+    origin = proto.name or next(iter(proto.output), "")
+    node = Node(key, proto.op_type, (*proto.input, *call.captured), tuple(proto.output), call, origin=origin)
     return with_call(node, call, functions)
 
 
@@ -118,16 +125,24 @@ def schema_of(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | Non
         return None
 
 
-def is_structural(node: Node, position: int, opsets: Mapping[str, int]) -> bool:
-    proto = node.call.proto
-    schema = schema_of(proto.op_type, proto.domain, opsets.get(proto.domain, 1))
-    if schema is None or position >= min(len(schema.inputs), node.call.arity):
+def schema_for(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    return schema_of(proto.op_type, proto.domain, opsets.get(proto.domain, 1))
+
+
+def reads_structure(proto: onnx.NodeProto, position: int, opsets: Mapping[str, int]) -> bool:
+    """Say whether the op's input at this position is a shape, axes or the like."""
+    schema = schema_for(proto, opsets)
+    if schema is None or position >= len(schema.inputs):
         return False
     return proto.op_type == "ConstantOfShape" or schema.inputs[position].name in _STRUCTURAL_INPUTS
 
 
+def is_structural(node: Node, position: int, opsets: Mapping[str, int]) -> bool:
+    return position < node.call.arity and reads_structure(node.call.proto, position, opsets)
+
+
 def to_array(tensor: onnx.TensorProto, folder: str) -> Array:
-    """External data is mapped, not read."""
+    """Return the tensor's values. External data is mapped, not read."""
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return numpy_helper.to_array(tensor)
     import onnx_ir
@@ -148,7 +163,7 @@ def constant_of(proto: onnx.NodeProto, folder: str = "") -> Array | None:
 def split_constants(
     protos: Iterable[onnx.NodeProto], keys: Iterator[int], functions: Functions, folder: str = ""
 ) -> tuple[list[Node], dict[str, Source]]:
-    """Nodes, with those that are `Constant` as sources."""
+    """Convert protos to nodes, except that each `Constant` becomes a source."""
     nodes, sources = [], {}
     for proto in protos:
         if (array := constant_of(proto, folder)) is not None:
@@ -159,17 +174,17 @@ def split_constants(
 
 
 def marked_structural(graph: Graph, opsets: Mapping[str, int], unshare: bool) -> Graph:
-    """With shapes, axes and the like marked. With `unshare` each reader gets its own copy, free to change."""
+    """Mark the sources that are shapes, axes and the like. With `unshare`, each reader gets a copy of its own."""
     sources, nodes = dict(graph.sources), []
     as_data = set(graph.outputs)
     for node in graph.nodes:
         inputs = list(node.inputs)
         for position, name in enumerate(inputs):
             source = graph.sources.get(name)
-            if source and source.array.size <= 64 and is_structural(node, position, opsets):
+            if source and source.array.size <= STRUCTURAL_ELEMENTS and is_structural(node, position, opsets):
                 if unshare and not source.is_input and len(graph.consumers[name]) > 1:
                     inputs[position] = f"{name}@{node.key}.{position}"
-                sources[inputs[position]] = replace(source, structural=True)
+                sources[inputs[position]] = source.in_each_call(lambda one: replace(one, structural=True))
             else:
                 as_data.add(name)
         nodes.append(replace(node, inputs=tuple(inputs)) if tuple(inputs) != node.inputs else node)
@@ -189,23 +204,30 @@ def _in_order(model: onnx.ModelProto) -> Iterable[onnx.NodeProto]:
     return onnx_ir.serde.serialize_graph(unsorted).node
 
 
+def _dense(sparse: onnx.SparseTensorProto, folder: str) -> Array:
+    values, indices = to_array(sparse.values, folder), to_array(sparse.indices, folder)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+    return dense
+
+
 def to_graph(fragment: OnnxFragment, functions: Functions) -> Graph:
     model, folder = fragment.model, os.fspath(fragment.path.absolute().parent)
-    sources = {}
+    sources, calls = {}, (fragment.inputs, *fragment.later_inputs)
     for value in fed_inputs(model):
         shape = declared_shape(value) or ("",) * fragment.inputs[value.name].ndim
-        symbols = tuple(
-            (size or f"{value.name}.{axis}") if isinstance(size, str) else "" for axis, size in enumerate(shape)
-        )
-        sources[value.name] = Source(fragment.inputs[value.name], True, dynamic=symbols if any(symbols) else ())
+        symbols = tuple("" if isinstance(s, int) else s or f"{value.name}.{axis}" for axis, s in enumerate(shape))
+        versions = [Source(call[value.name], True, dynamic=symbols if any(symbols) else ()) for call in calls]
+        sources[value.name] = versions[0].over_calls(versions)
     sources |= {tensor.name: Source(to_array(tensor, folder), False) for tensor in model.graph.initializer}
-    for sparse in model.graph.sparse_initializer:
-        values, indices = to_array(sparse.values, folder), to_array(sparse.indices, folder)
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
-        np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
-        sources[sparse.values.name] = Source(dense, False)
+    sources |= {sparse.values.name: Source(_dense(sparse, folder), False) for sparse in model.graph.sparse_initializer}
+    for body in [body for node in all_nodes(model) for body in subgraphs(node)]:
+        for sparse in body.sparse_initializer:
+            body.initializer.append(numpy_helper.from_array(_dense(sparse, folder), sparse.values.name))
+        body.ClearField("sparse_initializer")
     for tensor in itertools.islice(all_tensors(model), len(model.graph.initializer), None):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:  # inside a node, where it has to travel with it
             tensor.CopyFrom(numpy_helper.from_array(to_array(tensor, folder), tensor.name))
     nodes, constants = split_constants(_in_order(model), itertools.count(), functions, folder)
-    return Graph(tuple(nodes), sources | constants, tuple(output.name for output in model.graph.output))
+    outputs = tuple(output.name for output in model.graph.output)
+    return Graph(tuple(nodes), sources | constants, outputs, calls=len(calls))

@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -13,26 +14,31 @@ import onnx.parser
 import onnx.printer
 from onnx import helper
 
-from nnrepro.compare import Array
-from nnrepro.files import write_npz
-from nnrepro.fragment import Fragment, OnnxFragment
-from nnrepro.onnx_files import all_tensors, declared_shape
-from nnrepro.reducer.dialect import Convolution, Knob, Spec
-from nnrepro.reducer.graph import Fill, Graph, Node, Source, Trace
-from nnrepro.reducer.onnx import attributes, bodies, convert
+from nnrepro.core.arrays import Array, raw_bytes
+from nnrepro.core.files import write_npz
+from nnrepro.core.fragment import Fragment, OnnxFragment
+from nnrepro.judge.references import References
+from nnrepro.load.call_files import call_file
+from nnrepro.load.contrib_ops import CONTRIB_DOMAINS, STANDARD_DOMAINS
+from nnrepro.load.onnx_files import all_tensors, declared_shape
+from nnrepro.reducer.ir.dialect import Convolution, Knob, Opsets, Spec, data_file
+from nnrepro.reducer.ir.edits import trace_of
+from nnrepro.reducer.ir.graph import Fill, Graph, Node, Source, Trace
+from nnrepro.reducer.ir.store import Store
+from nnrepro.reducer.onnx import attributes, audit, blanking, bodies, convert
+from nnrepro.reducer.onnx.calls import require_calls_fit, sizes_by_axis
 from nnrepro.reducer.onnx.inference import output_specs
+from nnrepro.reducer.onnx.opsets import converted, other_definitions
 from nnrepro.reducer.onnx.write import Place, Style, appending_to, names_of, ordered_sources, typed_model, untyped_model
-from nnrepro.reducer.store import Store, raw_bytes
-from nnrepro.runners.references import References
 
 TEXT_ELEMENTS = 5_000
 """A model with more numbers in it than this is no longer text that anyone reads."""
 PROTOBUF_BYTES = 1 << 30
-_KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "ai.onnx.preview.training"}
+_KNOWN_DOMAINS = STANDARD_DOMAINS | CONTRIB_DOMAINS
 
 
 def forms(fragment: OnnxFragment, references: References, store: Store) -> Iterator[tuple["OnnxDialect", Graph]]:
-    """The model without the user's names; then with them, in case the bug needs them."""
+    """Yield the model without the user's names, and then with them, in case the bug needs them."""
     model = fragment.model
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import} or {"": 1}
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
@@ -55,6 +61,7 @@ class OnnxDialect:
         self._style, self._whole, self._references, self._store = style, whole, references, store
         self._stated = {v.name: v.type.tensor_type.elem_type for v in (*model.graph.value_info, *model.graph.output)}
         self._numbers = itertools.count()
+        self.traces = WeakKeyDictionary[Graph, Trace]()
         self.name = "the model with its own names" if style.verbatim else "the model"
 
     def _stored(self, array: Array) -> tuple[str, int]:
@@ -64,7 +71,7 @@ class OnnxDialect:
         return not node.call.function and node.call.proto.domain not in _KNOWN_DOMAINS
 
     def _runnable(self, graph: Graph) -> Graph:
-        """With made-up values in place of custom ops, which only the user's own command can run."""
+        """Put made-up values in place of custom ops, which only the user's own command can run."""
         sources = dict(graph.sources)
         nodes: list[Node] = []
         for node in graph.nodes:
@@ -119,37 +126,42 @@ class OnnxDialect:
 
     def cut_source(self, name: str, source: Source, readers: Sequence[tuple[Node, int]]) -> Source:
         array = source.array
-        if array.size <= 64 and all(convert.is_structural(*reader, self._style.opsets) for reader in readers):
-            return replace(source, is_input=False, structural=True)
-        if array.dtype == np.int64 and array.ndim <= 1 and array.size <= 8:
-            return replace(source, is_input=False)  # arithmetic on shapes
-        shape = self._symbols.get(name, ())
-        symbols = tuple(size if isinstance(size, str) else "" for size in shape)
-        return (
-            replace(source, dynamic=symbols)
-            if source.is_input and len(shape) == array.ndim and any(symbols)
-            else source
-        )
+        is_small = array.size <= convert.STRUCTURAL_ELEMENTS
+        if is_small and all(convert.is_structural(*reader, self._style.opsets) for reader in readers):
+            source = source.in_each_call(lambda one: replace(one, structural=True))
+        is_shape = source.structural or (array.dtype == np.int64 and array.ndim <= 1 and array.size <= 8)
+        if is_shape and not source.later:
+            return replace(source, is_input=False)
+        inferred = self._symbols.get(name, ())
+        symbols = []
+        for axis, sizes in enumerate(sizes_by_axis(source)):
+            size = inferred[axis] if len(inferred) == array.ndim else ""
+            symbol = size if isinstance(size, str) else ""
+            symbols.append(symbol or (f"sizes {sizes}" if len(set(sizes)) > 1 else ""))
+        if source.is_input and any(symbols):
+            return source.in_each_call(lambda one: replace(one, dynamic=tuple(symbols)))
+        return source
 
     def inputs(self, graph: Graph) -> Mapping[str, Array]:
         return {name: source.array for name, source in ordered_sources(graph, self._style) if source.is_input}
 
-    def _model(self, graph: Graph, place: Place | None) -> onnx.ModelProto:
-        def values() -> Mapping[str, Array]:
-            if not graph.trace:
-                graph.trace.append(self.trace(graph))
-            return graph.trace[0].values
+    def _later_inputs(self, graph: Graph) -> tuple[dict[str, Array], ...]:
+        return tuple(dict(self.inputs(graph.with_calls([position]))) for position in range(1, graph.calls))
 
-        return typed_model(graph, self._style, place, values, lambda: self._is_strict)
+    def _model(self, graph: Graph, place: Place | None) -> onnx.ModelProto:
+        require_calls_fit(graph)
+        return typed_model(graph, self._style, place, lambda: trace_of(self, graph).values, lambda: self._is_strict)
 
     def write(self, graph: Graph, stem: Path, store: Store) -> Fragment:
-        fragment = OnnxFragment(stem.with_suffix(".onnx"), self._model(graph, self._stored), dict(self.inputs(graph)))
+        model, later = self._model(graph, self._stored), self._later_inputs(graph)
+        fragment = OnnxFragment(stem.with_suffix(".onnx"), model, dict(self.inputs(graph)), later_inputs=later)
         fragment.path.write_bytes(fragment.model.SerializeToString())
         return fragment
 
     def validate(self, graph: Graph, written: Fragment) -> None:
         assert isinstance(written, OnnxFragment)
-        if not graph.trace and not any(map(self._is_custom, graph.nodes)):  # with a trace, it is known to run
+        is_known_to_run = graph.calls == 1 and (graph.trace or graph in self.traces)
+        if not is_known_to_run and not any(map(self._is_custom, graph.nodes)):
             self._references.for_onnx(written, written.path)
 
     def save(self, graph: Graph, folder: Path, stem: str) -> Path:
@@ -158,8 +170,11 @@ class OnnxDialect:
         model = self._model(graph, appending_to(folder / f"{stem}.onnx.data") if is_huge else None)
         binary = folder / f"{stem}.onnx"
         binary.write_bytes(model.SerializeToString())
-        write_npz(folder / ("inputs.npz" if stem == "model" else f"{stem}.npz"), self.inputs(graph))
-        if sum(array.size for array in constants) > TEXT_ELEMENTS or (text := as_text(model)) is None:
+        write_npz(data_file(binary), self.inputs(graph))
+        for number, inputs in enumerate(self._later_inputs(graph), 2):
+            write_npz(call_file(binary, number), inputs)
+        text = as_text(model) if sum(array.size for array in constants) <= TEXT_ELEMENTS else None
+        if text is None:
             return binary
         binary.with_suffix(".onnxtxt").write_text(text, encoding="utf-8")
         return binary.with_suffix(".onnxtxt")
@@ -184,18 +199,20 @@ class OnnxDialect:
         name, index = place
         return str(name) if index is None else f"{name}[{index}]"
 
+    def op_name(self, node: Node) -> str:
+        return "Function" if node.call.function else node.op
+
     def operand_name(self, node: Node, position: int) -> str:
-        proto = node.call.proto
-        schema = convert.schema_of(proto.op_type, proto.domain, self._style.opsets.get(proto.domain, 1))
-        return (
-            schema.inputs[position].name
-            if schema and position < len(schema.inputs) - (node.op == "Concat")
-            else f"input {position}"
-        )
+        schema = convert.schema_for(node.call.proto, self._style.opsets)
+        if schema and position < len(schema.inputs) and node.op != "Concat":  # all of its inputs have one name
+            return schema.inputs[position].name
+        return f"input {position}"
 
     def convolution(self, node: Node) -> Convolution | None:
+        if node.op != "Conv":
+            return None
         groups = Knob("attribute", node.key, ("group", None))
-        return Convolution(groups if groups.place in self.numbers(node) else None) if node.op == "Conv" else None
+        return Convolution(groups if groups.place in self.numbers(node) else None)
 
     def reshape_target(self, graph: Graph, node: Node) -> Sequence[Knob]:
         target = graph.sources.get(node.inputs[1]) if node.op == "Reshape" and len(node.inputs) > 1 else None
@@ -204,18 +221,39 @@ class OnnxDialect:
     def simpler_calls(self, node: Node) -> Iterator[tuple[str, Node]]:
         return attributes.simpler_calls(self._style, node)
 
+    def without_operands(self, node: Node, names: Collection[str]) -> Node | None:
+        return attributes.without_operands(self._style, node, names)
+
     def plain_ops(self, node: Node, operand: str) -> Sequence[Node]:
         protos = [helper.make_node(op, [operand], node.outputs) for op in convert.PLAIN_OPS]
-        return [
-            replace(convert.to_node(node.key, proto, {}), origin=f"in place of {node.op} {node.origin}")
-            for proto in protos
-        ]
+        origin = f"in place of {node.op} {node.origin}"
+        return [replace(convert.to_node(node.key, proto, {}), origin=origin) for proto in protos]
 
     def without_axis(self, graph: Graph, rank: int, axis: int) -> Graph:
         return attributes.without_axis(self._style, graph, rank, axis)
 
     def rewrites(self, graph: Graph, node: Node) -> Iterator[Graph]:
         return bodies.rewrites(self, self._style, graph, node)
+
+    def opsets(self, graph: Graph) -> Opsets:
+        own = self._style.opsets.get("", 1)
+        fragment = self.write(graph, self._store.folder / "opsets", self._store)
+        assert isinstance(fragment, OnnxFragment)
+
+        def convert(opset: int) -> tuple[OnnxDialect, Graph] | None:
+            model = converted(fragment.model, opset)
+            return next(forms(replace(fragment, model=model), self._references, self._store)) if model else None
+
+        return Opsets(own, *other_definitions(fragment.model, own), convert)
+
+    def private_places(self, graph: Graph) -> Sequence[Hashable]:
+        return blanking.private_places(self._style, graph)
+
+    def blanked(self, graph: Graph, places: Collection[Hashable], attempt: int) -> Graph:
+        return blanking.blanked(self._style, graph, places, attempt)
+
+    def private_data(self, saved: Path, graph: Graph) -> Iterator[str]:
+        return audit.private_data(saved.with_suffix(".onnx"), graph)
 
 
 def _comparable(model: onnx.ModelProto) -> tuple[str, list[bytes]]:
@@ -224,7 +262,7 @@ def _comparable(model: onnx.ModelProto) -> tuple[str, list[bytes]]:
 
 
 def as_text(model: onnx.ModelProto) -> str | None:
-    """The model as ONNX text, if that parses back to the same model."""
+    """Return the model as ONNX text, if that parses back to the same model."""
     try:
         text = onnx.printer.to_text(model)
         return text + "\n" if _comparable(onnx.parser.parse_model(text)) == _comparable(model) else None

@@ -1,4 +1,4 @@
-"""Shapes of one ONNX node: ONNX's own inference, plus the rules that it leaves to run time."""
+"""Infers the shapes of one ONNX node, by ONNX's own inference and the rules that it leaves to run time."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,22 +7,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from nnrepro.onnx_files import declared_shape
-from nnrepro.reducer.dialect import Misfit, Spec
-from nnrepro.reducer.onnx.convert import schema_of
+from nnrepro.load.onnx_files import declared_shape
+from nnrepro.reducer.ir.dialect import Misfit, Spec
+from nnrepro.reducer.onnx.convert import schema_for
 
 Shape = tuple[int, ...]
-_POSITIVE = (
-    "strides",
-    "dilations",
-    "kernel_shape",
-    "group",
-    "blocksize",
-    "num_outputs",
-    "size",
-    "num_groups",
-    "hidden_size",
-)
+_POSITIVE = {"blocksize", "dilations", "group", "hidden_size", "kernel_shape", "num_groups", "num_outputs"}
+_POSITIVE |= {"size", "strides"}
 
 
 def _broadcasts_to(small: Shape, large: Shape) -> bool:
@@ -30,7 +21,7 @@ def _broadcasts_to(small: Shape, large: Shape) -> bool:
 
 
 def _runs(op: str, shapes: Sequence[Shape], given: Mapping[str, int], outputs: Sequence[Shape]) -> bool:
-    """`shapes` are those of the inputs that are present."""
+    """Return whether the op would accept inputs of these `shapes`, which leave out omitted inputs."""
     x, rest = shapes[0], shapes[1:]
     match op:
         case "Conv" | "ConvTranspose":
@@ -63,14 +54,24 @@ def _runs(op: str, shapes: Sequence[Shape], given: Mapping[str, int], outputs: S
     return True
 
 
+def _static_spec(kind: onnx.TypeProto) -> Spec | None:
+    if any(dim.dim_value < 0 for dim in kind.tensor_type.shape.dim):
+        raise Misfit
+    shape = declared_shape(onnx.ValueInfoProto(type=kind))
+    sizes = tuple(size for size in shape or () if isinstance(size, int))
+    if shape != sizes or not kind.tensor_type.elem_type:
+        return None
+    return Spec(sizes, np.dtype(helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)))
+
+
 def output_specs(proto: onnx.NodeProto, inputs: Sequence[Spec | None], opsets: Mapping[str, int]) -> list[Spec | None]:
-    """`proto` names its inputs by position ("0", "1", ...), with "" for an omitted one."""
+    """Infer the outputs of `proto`, which names its inputs by position ("0", "1", ...), or "" if omitted."""
     for attribute in proto.attribute:
         is_int = attribute.type == onnx.AttributeProto.INT
         if attribute.name in _POSITIVE and min([attribute.i] if is_int else attribute.ints, default=1) < 1:
             raise Misfit
     present = {name: spec for name, spec in zip(proto.input, inputs, strict=False) if name}
-    schema = schema_of(proto.op_type, proto.domain, opsets.get(proto.domain, 1))
+    schema = schema_for(proto, opsets)
     known = {name: spec for name, spec in present.items() if spec}
     if schema is None or len(known) < len(present) or any(a.type == a.GRAPH for a in proto.attribute):
         return []
@@ -89,18 +90,9 @@ def output_specs(proto: onnx.NodeProto, inputs: Sequence[Spec | None], opsets: M
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError):
         raise Misfit from None
-    specs: list[Spec | None] = []
-    for name in proto.output:
-        kind = found.get(name, onnx.TypeProto())
-        shape = declared_shape(onnx.ValueInfoProto(type=kind))
-        if any(dim.dim_value < 0 for dim in kind.tensor_type.shape.dim):
-            raise Misfit
-        sizes = tuple(size for size in shape or () if isinstance(size, int))
-        is_static = shape == sizes and kind.tensor_type.elem_type
-        specs.append(
-            Spec(sizes, np.dtype(helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type))) if is_static else None
-        )
-    shapes, made = [spec.shape for spec in known.values()], [spec.shape for spec in specs if spec]
+    specs = [_static_spec(found.get(name, onnx.TypeProto())) for name in proto.output]
+    shapes = [spec.shape for spec in known.values()]
+    made = [spec.shape for spec in specs if spec]
     if made and shapes:
         if any(0 in shape for shape in made) and not any(0 in shape for shape in shapes):
             raise Misfit  # an empty tensor of our making brings bugs of its own

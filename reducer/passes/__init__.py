@@ -1,11 +1,11 @@
-"""Every pass, in the order that the search runs them. A pass is a function of one `Problem`."""
+"""Every pass, in the order that the search runs them. A pass is a function of one `GraphProblem`."""
 
 from collections.abc import Callable
 
-from nnrepro.reducer.passes import locate, nodes, simplify, sizes, values
-from nnrepro.reducer.problem import Problem
+from nnrepro.reducer.oracle.graph_problem import GraphProblem
+from nnrepro.reducer.passes import calls, locate, nodes, simplify, sizes, values, wide
 
-Pass = Callable[[Problem], object]
+Pass = Callable[[GraphProblem], object]
 
 GUESSES: list[Pass] = [
     locate.keep_named_nodes,  # what the error message names, with a little around it
@@ -14,11 +14,15 @@ GUESSES: list[Pass] = [
 """Small candidates that often hold the bug. They run once, before anything the size of the model."""
 
 STRUCTURE: list[Pass] = [
+    calls.drop_calls,  # calls of the compiled model
+    calls.drop_modes,  # the gradients, and autocast around the call
+    locate.keep_the_wrong_output,  # the output that the verdict names
+    wide.drop_operands,  # of a Sum or Concat with many, by chunks
     locate.keep_a_half,  # overlapping halves, again and again
     nodes.keep_one_part,  # one of several unconnected parts
     locate.trim_ends,  # the longest needless start and end
     locate.bridge_ends,  # the first and last few nodes, joined directly
-    nodes.drop_outputs,  # outputs, and what only they need
+    wide.drop_outputs,  # outputs, and what only they need
     nodes.fold_constants,  # all that does not depend on the inputs' values
     nodes.remove_chunks,  # runs of nodes, cut or bypassed, ever shorter
     nodes.remove_single_nodes,  # each node, in every way
@@ -31,6 +35,8 @@ DETAIL: list[Pass] = [
     simplify.flatten_outputs,  # nested outputs
     values.replace_values,  # the user's numbers, with seeded or constant ones
     sizes.shrink_all_sizes,  # every size at once
+    calls.repeat_inputs,  # differences between calls
+    calls.shrink_each_call,  # sizes that differ between calls
     simplify.reset_attributes,  # attributes and optional inputs
     sizes.shrink_each_size,  # each size, with those tied to it, to its threshold
     simplify.use_plain_ops,  # any op that a Relu can stand in for

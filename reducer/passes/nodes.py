@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nnrepro.reducer.dialect import Dialect
-from nnrepro.reducer.edits import bypassed, cut_out, cut_to, depends_on_inputs, pruned
-from nnrepro.reducer.graph import Graph
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.edits import bypassed, cut_out, cut_to, depends_on_inputs, pruned
+from nnrepro.reducer.ir.graph import Graph
+from nnrepro.reducer.oracle.graph_problem import GraphProblem
+from nnrepro.reducer.oracle.problem import Item
 from nnrepro.reducer.passes.locate import SMALL
-from nnrepro.reducer.problem import Problem
 
 
-def _halves(items: Sequence[int]) -> list[Sequence[int]]:
+def _halves(items: Sequence[Item]) -> list[Sequence[Item]]:
     return [items[: len(items) // 2], items[len(items) // 2 :]] if len(items) > 1 else []
 
 
-def keep_one_part(problem: Problem) -> None:
+def keep_one_part(problem: GraphProblem) -> None:
     def parts(graph: Graph) -> Iterator[Graph | None]:
         leader = {key: key for key in graph.keys}
 
@@ -35,38 +36,32 @@ def keep_one_part(problem: Problem) -> None:
         pass
 
 
-def drop_outputs(problem: Problem) -> None:
-    def only(graph: Graph, outputs: Sequence[str]) -> Graph | None:
-        return pruned(replace(graph, outputs=tuple(outputs))) if outputs else None
-
-    def halves(graph: Graph) -> Iterator[Graph | None]:
-        for half in _halves(range(len(graph.outputs))):
-            yield only(graph, [graph.outputs[position] for position in half])
-
-    while problem.offer(halves):
-        pass
-    if len(problem.graph.outputs) > 2:
-        problem.sweep(problem.graph.outputs, lambda graph, name: [only(graph, [o for o in graph.outputs if o != name])])
+def _with_outputs(graph: Graph, outputs: Sequence[str]) -> Graph | None:
+    return pruned(replace(graph, outputs=tuple(outputs))) if outputs else None
 
 
-def fold_constants(problem: Problem) -> None:
-    def folded(graph: Graph) -> Iterator[Graph | None]:
-        sizes = [node.key for node in graph.nodes if node.op in ("Shape", "Size")]
-        for blind in (sizes, []) if sizes else ([],):
-            varying = depends_on_inputs(replace(graph, nodes=tuple(n for n in graph.nodes if n.key not in blind)))
-            keys = [n.key for n in graph.nodes if varying.intersection((*n.outputs, *graph.written_by(n)))]
-            yield _without_upstream(graph, cut_to(problem.dialect, graph, keys, as_inputs=False))
+def fold_constants(problem: GraphProblem) -> None:
+    def folded(graph: Graph, constant: Sequence[int]) -> Graph | None:
+        varying = depends_on_inputs(replace(graph, nodes=tuple(n for n in graph.nodes if n.key not in constant)))
+        keys = [n.key for n in graph.nodes if varying.intersection((*n.outputs, *graph.written_by(n)))]
+        return _without_upstream(graph, cut_to(problem.dialect, graph, keys, as_inputs=False))
 
-    problem.offer(folded)
+    def candidates(graph: Graph) -> Iterator[Graph | None]:
+        if sizes := [node.key for node in graph.nodes if node.op in ("Shape", "Size")]:
+            yield folded(graph, constant=sizes)
+        yield folded(graph, constant=[])
+
+    problem.offer(candidates)
 
 
 def _without_upstream(graph: Graph, candidate: Graph | None) -> Graph | None:
-    """`candidate` without the loose ends that the edit left."""
-    outputs = tuple(name for name in candidate.outputs if name in graph.outputs) if candidate else ()
-    return pruned(replace(candidate, outputs=outputs)) if candidate and outputs else None
+    """Return `candidate` without the loose ends that the edit left."""
+    if candidate is None:
+        return None
+    return _with_outputs(candidate, [name for name in candidate.outputs if name in graph.outputs])
 
 
-def remove_chunks(problem: Problem) -> None:
+def remove_chunks(problem: GraphProblem) -> None:
     def remove(graph: Graph, chunk: list[int]) -> Iterator[Graph | None]:
         yield from bypassed(problem.dialect, graph, chunk)
         yield cut_out(problem.dialect, graph, chunk)
@@ -79,7 +74,7 @@ def remove_chunks(problem: Problem) -> None:
 
 
 def removals(dialect: Dialect, graph: Graph, key: int) -> Iterator[Graph | None]:
-    """The graph without one node, in each way."""
+    """Yield the graph without one node, in each way."""
     if key not in graph.by_key:
         return
     cut = cut_out(dialect, graph, [key])
@@ -92,7 +87,7 @@ def removals(dialect: Dialect, graph: Graph, key: int) -> Iterator[Graph | None]
             yield _without_upstream(graph, cut_out(dialect, graph, [key], as_inputs=as_inputs))
 
 
-def remove_single_nodes(problem: Problem) -> None:
+def remove_single_nodes(problem: GraphProblem) -> None:
     may_cut = problem.is_new_to("single nodes")
 
     def remove(graph: Graph, key: int) -> Iterator[Graph | None]:
@@ -109,9 +104,10 @@ def remove_single_nodes(problem: Problem) -> None:
         problem.sweep(pairs, remove_pair)
 
 
-def open_bodies(problem: Problem) -> None:
+def open_bodies(problem: GraphProblem) -> None:
     def rewrite(graph: Graph, key: int) -> Iterator[Graph]:
-        return problem.dialect.rewrites(graph, graph.by_key[key]) if key in graph.by_key else iter(())
+        if key in graph.by_key:
+            yield from problem.dialect.rewrites(graph, graph.by_key[key])
 
     while problem.sweep(problem.graph.keys, rewrite):
         pass

@@ -2,35 +2,38 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from nnrepro.compare import is_float
-from nnrepro.reducer.dialect import Dialect
-from nnrepro.reducer.edits import observed, trace_of
-from nnrepro.reducer.graph import Graph, Node, Source
+from nnrepro.core.arrays import is_float
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.edits import array_of, observed, trace_of
+from nnrepro.reducer.ir.graph import Graph, Node, Source
+from nnrepro.reducer.ir.shapes import Solver
+from nnrepro.reducer.oracle.graph_problem import GraphProblem
 from nnrepro.reducer.passes.sizes import MOST_NODES
-from nnrepro.reducer.problem import Problem
-from nnrepro.reducer.shapes import Solver
 
 MOST_SOURCES = 40
 """Past this, sources are changed only all together."""
 
 
-def change_sources(problem: Problem, change: Callable[[Source], Source | None]) -> None:
-    """Change every source that `change` applies to; failing that, each on its own."""
+def change_sources(
+    problem: GraphProblem, applies: Callable[[Source], object], change: Callable[[Source], Source]
+) -> None:
+    """Change all the sources that the change applies to at once; failing that, each on its own."""
 
-    def changed(graph: Graph, names: Sequence[str]) -> list[Graph]:
-        sources = {name: new for name in names if name in graph.sources and (new := change(graph.sources[name]))}
-        return [graph.with_sources(sources)] if sources else []
+    def changed(graph: Graph, names: Sequence[str]) -> Iterator[Graph]:
+        if sources := {n: graph.sources[n].in_each_call(change) for n in names if applies(graph.sources[n])}:
+            yield graph.with_sources(sources)
 
     names = list(problem.graph.sources)
     if not problem.sweep([names], changed) and len(names) <= MOST_SOURCES:
         problem.sweep([[name] for name in names], changed)
 
 
-def make_static(problem: Problem) -> None:
-    change_sources(problem, lambda source: replace(source, dynamic=()) if any(source.dynamic) else None)
+def make_static(problem: GraphProblem) -> None:
+    change_sources(problem, lambda source: any(source.dynamic), lambda source: replace(source, dynamic=()))
 
     def without_symbol(graph: Graph, symbol: str) -> list[Graph]:
         changed = {
@@ -43,16 +46,16 @@ def make_static(problem: Problem) -> None:
     problem.sweep(symbols, without_symbol)
 
 
-def flatten_outputs(problem: Problem) -> None:
+def flatten_outputs(problem: GraphProblem) -> None:
     problem.offer(lambda graph: [replace(graph, nesting=None)])
 
 
 def with_call(dialect: Dialect, graph: Graph, node: Node) -> Graph | None:
-    """The graph with another call in one node's place, and shapes solved again."""
+    """Return the graph with another call in one node's place, and shapes solved again."""
     return Solver(dialect, observed(graph.with_node(node), graph.outputs), before=graph).solve({})
 
 
-def reset_attributes(problem: Problem) -> None:
+def reset_attributes(problem: GraphProblem) -> None:
     def reset(graph: Graph, which: tuple[int, str | None]) -> Iterator[Graph | None]:
         key, wanted = which
         node = graph.by_key.get(key)
@@ -71,50 +74,43 @@ def reset_attributes(problem: Problem) -> None:
 
 
 def with_plain_ops(dialect: Dialect, graph: Graph, key: int) -> Iterator[tuple[Node, Graph | None]]:
-    """The graph with each of the plainest ops in one node's place."""
-    node, values = graph.by_key.get(key), trace_of(dialect, graph).values
-    if node is None or len(node.outputs) != 1 or node.writes or node.outputs[0] not in values:
+    """Yield each of the plainest ops, and the graph with that op in one node's place."""
+    node = graph.by_key.get(key)
+    trace = trace_of(dialect, graph)
+    if node is None or len(node.outputs) != 1 or node.writes or node.outputs[0] not in trace.values:
         return
-    result = values[node.outputs[0]]
     for operand in sorted(filter(None, node.inputs), key=lambda name: name not in graph.producer):
-        array = graph.sources[operand].array if operand in graph.sources else values.get(operand)
-        if array is not None and array.dtype == result.dtype and is_float(array):
+        array = array_of(graph, trace, operand)
+        if array is not None and array.dtype == trace.values[node.outputs[0]].dtype and is_float(array):
             for plain in dialect.plain_ops(node, operand):
                 yield plain, with_call(dialect, graph, plain) if plain.op != node.op else None
             return
 
 
-def use_plain_ops(problem: Problem) -> None:
-    def plainer(graph: Graph, key: int) -> Iterator[Graph | None]:
-        for _, candidate in with_plain_ops(problem.dialect, graph, key):
-            yield candidate
-            return
+def use_plain_ops(problem: GraphProblem) -> None:
+    def plainer(graph: Graph, key: int) -> list[Graph | None]:
+        return [candidate for _, candidate in islice(with_plain_ops(problem.dialect, graph, key), 1)]
 
     # Alone, the op is the culprit; and wrong values that move to another op would be another bug.
     if 1 < len(problem.graph.nodes) <= MOST_NODES:
         problem.sweep(problem.graph.keys, plainer)
 
 
-def use_plain_tensors(problem: Problem) -> None:
-    def as_float32(source: Source) -> Source | None:
-        if (
-            source.structural
-            or not is_float(source.array)
-            or source.array.dtype.name in ("float32", "complex64", "complex128")
-        ):
-            return None
+def use_plain_tensors(problem: GraphProblem) -> None:
+    def is_other_float(source: Source) -> bool:
+        is_plain = source.array.dtype.name in ("float32", "complex64", "complex128")
+        return is_float(source.array) and not is_plain and not source.structural
+
+    def as_float32(source: Source) -> Source:
         changed = replace(source, array=source.array.astype(np.float32))
         return changed.filled(source.fill) if source.fill else changed
 
-    change_sources(problem, as_float32)
-    change_sources(problem, lambda source: replace(source, order=()) if source.order else None)
+    change_sources(problem, is_other_float, as_float32)
+    change_sources(problem, lambda source: source.order, lambda source: replace(source, order=()))
 
 
-def turn_constants_into_inputs(problem: Problem) -> None:
-    def as_input(source: Source) -> Source | None:
-        is_weight = (
-            not source.is_input and not source.structural and source.array.size > problem.dialect.inline_elements
-        )
-        return replace(source, is_input=True) if is_weight else None
+def turn_constants_into_inputs(problem: GraphProblem) -> None:
+    def is_weight(source: Source) -> bool:
+        return not source.is_input and not source.structural and source.array.size > problem.dialect.inline_elements
 
-    change_sources(problem, as_input)
+    change_sources(problem, is_weight, lambda source: replace(source, is_input=True))

@@ -5,50 +5,60 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnrepro.compare import Array, is_float
-from nnrepro.reducer.graph import Fill, Graph
+from nnrepro.core.arrays import Array, is_float
+from nnrepro.core.verdict import Outcome
+from nnrepro.reducer.ir.graph import Fill, Graph
+from nnrepro.reducer.ir.privacy import ROUND_FILLS
+from nnrepro.reducer.oracle.graph_problem import GraphProblem
 from nnrepro.reducer.passes.simplify import MOST_SOURCES
-from nnrepro.reducer.problem import Problem
-from nnrepro.verdict import Outcome
 
 SIGNED, POSITIVE = (-1, 1), (0.5, 1.5)
-_ROUND_NUMBERS = (0, 1, -1, 2, 0.5)
 MOST_BLANKING_STEPS = 48
 
 
 def _round_number(array: Array) -> Fill | None:
-    """A tensor that is all one round number is the same as a fill, and gives nothing away."""
-    if array.dtype.kind == "O":
-        return None
-    return next((Fill(n) for n in _ROUND_NUMBERS if array.flat[0] == n and bool((array == n).all())), None)
+    """Return the fill that equals a tensor of one round number. Such a tensor gives nothing away."""
+    return next((Fill(n) for n in ROUND_FILLS if array.flat[0] == n and bool((array == n).all())), None)
+
+
+def _special_fills(array: Array) -> list[Fill]:
+    """Return a fill for each of NaN and the two infinities that the tensor holds."""
+    if array.dtype.kind == "c":
+        return []
+    return [Fill(float(value)) for value in np.unique(array[~np.isfinite(array)].astype(np.float64))]
 
 
 def _fills(array: Array, seed: int, wrong_values: bool) -> list[Fill]:
-    """What to try in place of `array`, the likeliest first."""
+    """Return the fills to try in place of `array`, the likeliest first."""
+    if array.dtype.kind == "O":
+        return [Fill(1)]
     if same := _round_number(array):
         return [same]
-    if array.dtype.kind in "Ob":
-        return [Fill(1), Fill(0), Fill(0, 2, seed)][: 1 if array.dtype.kind == "O" else 3]
+    if array.dtype.kind == "b":
+        return [Fill(1), Fill(0), Fill(0, 2, seed)]
     if not is_float(array):
+        constants = [Fill(1), Fill(0)] if array.min() > 0 else [Fill(0), Fill(1)]
         signed = [Fill(-1)] if array.min() < 0 else []
-        return [Fill(int(array.min() > 0)), Fill(int(array.min() <= 0)), Fill(0, 2, seed), *signed, Fill(1, 8, seed)]
+        return [*constants, Fill(0, 2, seed), *signed, Fill(1, 8, seed)]
     # Variances and divisors have to stay positive.
     ranges = (POSITIVE, SIGNED) if array.dtype.kind != "c" and bool((array >= 0).all()) else (SIGNED, POSITIVE)
     seeded = [Fill(low, high, seed) for low, high in ranges]
+    if not wrong_values:
+        return [Fill(1), *seeded, Fill(0)]
     # Constant values hide a wrong layout, and make exact ties and zero variances of our own.
-    return [*seeded, Fill(-100, 100, seed), Fill(1), Fill(0)] if wrong_values else [Fill(1), *seeded, Fill(0)]
+    return [*seeded, *_special_fills(array), Fill(-100, 100, seed), Fill(1), Fill(0)]
 
 
 def seeded(graph: Graph, names: Iterable[str]) -> Graph:
-    """With the user's values in these sources replaced, at one go."""
-    users = [name for name in names if graph.sources[name].is_users]
-    sources = {
-        n: graph.sources[n].filled(_fills(graph.sources[n].array, 100 + i, True)[0]) for i, n in enumerate(users)
-    }
+    """Return the graph with the user's values in these sources replaced, all at once."""
+    users = {name: graph.sources[name] for name in names if graph.sources[name].is_users}
+    sources = {}
+    for seed, (name, source) in enumerate(users.items(), 100):
+        sources[name] = source.filled(_fills(source.array, seed, wrong_values=True)[0])
     return graph.with_sources(sources) if sources else graph
 
 
-def replace_values(problem: Problem) -> None:
+def replace_values(problem: GraphProblem) -> None:
     wrong_values = problem.goal.verdict.outcome is Outcome.MISMATCH
 
     def replaced(graph: Graph, names: Sequence[str], tries: int) -> Iterator[Graph]:
@@ -69,7 +79,7 @@ def replace_values(problem: Problem) -> None:
         problem.sweep(names, lambda graph, name: replaced(graph, [name], 5))
 
 
-def blank_elements(problem: Problem) -> None:
+def blank_elements(problem: GraphProblem) -> None:
     """Where a tensor's values matter, set to 1 all the elements that do not."""
 
     def blanked(graph: Graph, span: tuple[str, int, int]) -> list[Graph]:
@@ -80,7 +90,8 @@ def blank_elements(problem: Problem) -> None:
 
     users = [name for name, s in problem.graph.sources.items() if s.is_users and s.array.dtype.kind != "O"]
     for name in users[:MOST_SOURCES]:
-        step, steps = problem.graph.sources[name].array.size, 0
+        step = problem.graph.sources[name].array.size
+        steps = 0
         while step > 1 and steps < MOST_BLANKING_STEPS:
             step = (step + 1) // 2
             flat = problem.graph.sources[name].array.reshape(-1)

@@ -1,37 +1,44 @@
 """Captures a PyTorch model in one form after another, and checks each against eager."""
 
 import contextlib
-import random
-import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
-import numpy as np
 import torch
 
-from nnrepro.compare import compare
-from nnrepro.fragment import TorchFragment
-from nnrepro.reducer.graph import Graph
+from nnrepro.core.fragment import TorchFragment
+from nnrepro.core.text import one_line
+from nnrepro.judge.compare import differs_visibly
+from nnrepro.reducer.ir.edits import traces_of
+from nnrepro.reducer.ir.graph import AUTOCAST, BACKWARD, Graph
+from nnrepro.reducer.torch.common_ops import NoCommonOps, with_common_ops
 from nnrepro.reducer.torch.dialect import TorchDialect
+from nnrepro.reducer.torch.eager import Eager, Effects, TracingAdapter, fresh_tensors, quietly
+from nnrepro.reducer.torch.merging import merged, outline
 from nnrepro.reducer.torch.origins import steps_of, with_origins
 from nnrepro.reducer.torch.printer import Style
-from nnrepro.reducer.torch.record import record
+from nnrepro.reducer.torch.record import record_call
+from nnrepro.reducer.torch.recorder import Constants, Recording
 from nnrepro.reducer.torch.tidy import with_indexing
-from nnrepro.runners import torch_models
-from nnrepro.runners.torch_models import copied, nesting, tensors_in, to_numpy, unoptimised
-from nnrepro.text import one_line
-
-Model = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
+from nnrepro.runners.worker import torch_models
+from nnrepro.runners.worker.torch_models import Call, to_numpy
 
 
 class Form(NamedTuple):
     name: str
     level: str
-    """One of `record`'s, or "export"."""
+    """One of the levels that `record_call` takes, or "export"."""
     public: bool = True
     operators: bool = True
+    is_compiling: bool = False
+    """What `torch.compiler.is_compiling()` tells the model. Libraries take other branches under a compiler."""
+    keeps_sizes: bool = False
+    """Whether sizes are read from tensors wherever the model did so, even if no call has others."""
+    keeps_control_flow: bool = False
+    """Whether `torch.cond` and `torch.while_loop` stay, and not only the calls that they made."""
 
 
 def _both_spellings(name: str, level: str) -> list[Form]:
@@ -41,79 +48,153 @@ def _both_spellings(name: str, level: str) -> list[Form]:
 _LAST = _both_spellings("make_fx's ops", "core")
 FORMS = {
     ".py": [
-        Form("torch-level calls", "layers"),
-        Form("torch-level calls, spelled without operators", "layers", operators=False),
+        Form("torch-level calls", "layers", is_compiling=True),
+        Form("torch-level calls, with their control flow", "layers", is_compiling=True, keeps_control_flow=True),
+        Form("torch-level calls, spelled without operators", "layers", operators=False, is_compiling=True),
+        Form("torch-level calls, on the branches of eager mode", "layers"),
+        Form("torch-level calls, with sizes read from tensors", "layers", is_compiling=True, keeps_sizes=True),
+        Form("Dynamo's graphs, with its graph breaks", "dynamo"),
         *_both_spellings("torch.export's ops", "export"),
         *_LAST,
     ],
     ".pt": _both_spellings("TorchScript's ops", "ops") + _LAST,
-    ".pt2": _both_spellings("the exported ops", "functions") + _LAST,
+    ".pt2": [
+        *_both_spellings("the exported ops", "functions"),
+        Form("the exported ops, with their control flow", "functions", keeps_control_flow=True),
+        *_LAST,
+    ],
 }
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The user's code runs in this process: keep it off standard output, and off a notebook's generators."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng([]):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def _require_agreement(dialect: TorchDialect, graph: Graph, eager: Sequence[Effects]) -> None:
+    for position, expected in enumerate(eager):
+        trace, final = dialect.run(graph.with_calls([position]))
+        # The recorder names the inputs first, from v1 on.
+        kept = [(array, f"v{number}") for number, array in enumerate(expected.inputs, 1) if f"v{number}" in final]
+        pairs = [*zip(expected.outputs, graph.outputs, strict=True), *kept]
+        # Recording turns off some fused kernels, so this allows for their rounding.
+        found = differs_visibly([to_numpy(final[name]) for _, name in pairs], [array for array, _ in pairs])
+        if found.difference and (found.difference.kind in ("shape", "dtype") or not expected.is_random):
+            raise ValueError(f"it does not agree with eager ({found.message})")
+        dialect.traces.setdefault(graph, trace)
 
 
-def _require_agreement(dialect: TorchDialect, graph: Graph, model: Model) -> None:
-    module, inputs = model[0], copied(model[1])
-    with torch.no_grad(), unoptimised():
-        expected = tensors_in(nesting(module(*inputs)))
-    trace, final = dialect.run(graph)
-    # The recorder names the inputs first, from v1 on.
-    kept = [(tensor, f"v{position + 1}") for position, tensor in enumerate(inputs) if f"v{position + 1}" in final]
-    pairs = [*zip(expected, graph.outputs, strict=True), *kept]
-    actual, wanted = [to_numpy(final[name]) for _, name in pairs], [to_numpy(tensor) for tensor, _ in pairs]
-    # Recording turns off some fused kernels, so this allows for their rounding.
-    found = compare(actual, wanted, [f"result {n}" for n in range(len(pairs))], precision="float16")
-    if found.difference and (found.difference.kind in ("shape", "dtype") or not _is_random(module, model[1])):
-        raise ValueError(f"it does not agree with eager ({found.message})")
-    graph.trace.append(trace)
-
-
-def _is_random(module: torch.nn.Module, examples: tuple[torch.Tensor, ...]) -> bool:
-    before = torch.get_rng_state()
-    with torch.no_grad():
-        module(*copied(examples))
-    return not torch.equal(before, torch.get_rng_state())
-
-
-def capture(model: Model, form: Form) -> tuple[TorchDialect, Graph]:
-    (module, inputs), (name, level, public, operators) = model, form
+def _record(model: Eager, call: Call, form: Form, constants: Constants) -> Recording:
+    module, level = model.module(call), form.level
+    traces_numbers = (len(model.calls) > 1 or form.keeps_sizes) and level in ("layers", "functions")
+    if traces_numbers:
+        module = TracingAdapter(model.built.model, call)
     if level == "export":
-        module = torch.export.export(module, copied(inputs)).module()
+        module, level = torch.export.export(module, fresh_tensors(call)).module(), "functions"
     steps = steps_of(module)
-    graph, parameters = record(module, inputs, "functions" if level == "export" else level, public)
-    graph = with_origins(graph, steps)
-    if public and (level != "layers" or isinstance(module, torch.fx.GraphModule)):
+    with mock.patch.object(torch.compiler, "_is_compiling_flag", form.is_compiling):
+        recording = record_call(
+            module,
+            fresh_tensors(call),
+            level,
+            constants,
+            spell_publicly=form.public,
+            traces_numbers=traces_numbers,
+            keeps_control_flow=form.keeps_control_flow,
+        )
+    numbers = module.numbers if isinstance(module, TracingAdapter) else {}
+    graph = with_origins(recording.graph, steps).with_sources(numbers)
+    return recording._replace(graph=graph)
+
+
+def _style(model: Eager, form: Form, recording: Recording, call: Call) -> Style:
+    floats = {f"v{number}": t for number, t in enumerate(call.tensors, 1) if t.is_floating_point()}
+    unmarked = {name for name, tensor in floats.items() if not tensor.requires_grad}
+    # With `backward`, marking no input is the same as marking all.
+    has_marks = 0 < len(unmarked) < len(floats) if model.backward else model.with_grad
+    return Style(recording.parameters, form.operators, model.mode.autocast, unmarked if has_marks else None)
+
+
+def _in_mode(graph: Graph, model: Eager) -> Graph:
+    modes = {BACKWARD: model.backward, AUTOCAST: model.mode.autocast}
+    return replace(graph, modes=frozenset(mode for mode, is_on in modes.items() if is_on))
+
+
+def _graph(model: Eager, form: Form, recordings: Sequence[Recording]) -> Graph:
+    graph = merged(recordings, form.keeps_sizes)
+    if form.public and (form.level != "layers" or isinstance(model.built.model, torch.fx.GraphModule)):
         graph = with_indexing(graph)
     # A constant that is written to would carry state from one run into the next.
     written = {root for node in graph.nodes for root in graph.written_by(node)} & graph.sources.keys()
-    graph = graph.with_sources({root: replace(graph.sources[root], is_input=True) for root in written})
-    dialect = TorchDialect(name, Style(parameters, operators))
-    _require_agreement(dialect, graph, model)
-    return dialect, graph
+    return _in_mode(graph.with_sources({root: replace(graph.sources[root], is_input=True) for root in written}), model)
 
 
-def forms(fragment: TorchFragment, lost: Callable[[str], None]) -> Iterator[tuple[TorchDialect, Graph]]:
-    """The forms that agree with eager, from the closest to the user's code. `lost` hears of the others."""
+def captures(model: Eager, form: Form, failing_call: int = 1) -> Iterator[tuple[TorchDialect, Graph]]:
+    """Yield the model's graph. If its calls take different paths, yield one for each path and one for all."""
+    steps_of(model.module(model.calls[0]))  # before the first run
+    effects = model.effects
+    constants: Constants = {}
+    with model.running():
+        recordings = [_record(model, call, form, constants) for call in model.calls]
+
+    def dialect_for(position: int, name: str) -> TorchDialect:
+        return TorchDialect(name, _style(model, form, recordings[position], model.calls[position]))
+
+    def of_path(positions: list[int], name: str) -> tuple[TorchDialect, Graph]:
+        dialect, graph = dialect_for(positions[0], name), _graph(model, form, [recordings[at] for at in positions])
+        _require_agreement(dialect, graph, [effects[position] for position in positions])
+        return dialect, graph
+
+    def of_all_paths() -> tuple[TorchDialect, Graph]:
+        dialect = dialect_for(0, f"{form.name} (those that all calls make)")
+        graph = _graph(model, form, with_common_ops(recordings, lambda own: dialect.trace(_in_mode(own, model))))
+        traces_of(dialect, graph)  # to see that every call runs
+        return dialect, graph
+
+    by_outline: dict[str, list[int]] = {}
+    for position, recording in enumerate(recordings):
+        by_outline.setdefault(outline(recording), []).append(position)
+    paths = sorted(by_outline.values(), key=lambda positions: failing_call - 1 not in positions)
+    if len(paths) == 1:
+        yield of_path(paths[0], form.name)
+        return
+    makers = [partial(of_path, path, f"{form.name} (call {', '.join(str(at + 1) for at in path)})") for path in paths]
+    # A later call that fails mostly needs those before it.
+    makers.insert(0 if failing_call > 1 and len(paths[0]) == 1 else 1, partial(of_all_paths))
+    for make in makers:
+        with contextlib.suppress(NoCommonOps):
+            yield make()
+
+
+def _adds_nothing(form: Form, graph: Graph, seen: set[str]) -> bool:
+    """Say whether an earlier form had all that this one could show. Each form costs a check of the whole model."""
+    calls = [(node.op, node.inputs, node.call.leaves(), node.call.region) for node in graph.nodes]
+    description = repr((calls, graph.calls, form.operators))
+    has_no_break = form.level == "dynamo" and len({node.call.region.part for node in graph.nodes}) < 2
+    is_known = description in seen
+    seen.add(description)
+    return is_known or has_no_break
+
+
+def forms(
+    fragment: TorchFragment, lost: Callable[[str], None], failing_call: int = 1, needs_sizes: bool = False
+) -> Iterator[tuple[TorchDialect, Graph]]:
+    """Yield the forms that agree with eager, the closest to the user's code first. Tell `lost` of the others.
+
+    With `needs_sizes`, the form that reads sizes from tensors is first, since a number would pin a symbolic size.
+    """
     with quietly():
-        model = torch_models.load(**fragment.to_wire())
+        built = torch_models.read(**fragment.to_wire())
+    if failing_call > 1:  # with 1, later calls may be what made a dimension dynamic
+        built = built._replace(calls=built.calls[:failing_call])
+    model = Eager(built, fragment.backward, fragment.with_grad)
     suffix = ".pt" if fragment.is_torchscript else fragment.path.suffix.lower()
-    for form in FORMS[suffix]:
-        try:
-            with quietly():
-                made = capture(model, form)
-        except Exception as error:  # whatever the user's model does to a form, the next may cope
-            lost(f"{form.name}: {one_line(error, 160)}")
-        else:
-            yield made
+    seen: set[str] = set()
+    for form in sorted(FORMS[suffix], key=lambda form: needs_sizes and not form.keeps_sizes):
+        found = captures(model, form, failing_call)
+        while True:
+            try:
+                with quietly():
+                    made = next(found, None)
+            except Exception as error:  # whatever the user's model does to a form, the next may cope
+                lost(f"{form.name}: {one_line(error, 160)}")
+                break
+            if made is None:
+                break
+            if not _adds_nothing(form, made[1], seen):
+                yield made

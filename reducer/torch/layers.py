@@ -17,9 +17,10 @@ NORM_DEFAULTS = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
 def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
     layer = getattr(nn, name)
     found = inspect.signature(layer).parameters
+    skipped = ["device", "dtype", "args", "kwargs"]
     if issubclass(layer, nn.RNNBase):  # their own signatures are (*args, **kwargs)
         found = inspect.signature(nn.RNNBase).parameters
-    skipped = ("device", "dtype", "args", "kwargs", *(["mode"] if issubclass(layer, nn.RNNBase) else []))
+        skipped.append("mode")
     return {key: parameter for key, parameter in found.items() if key not in skipped and not key.startswith("_")}
 
 
@@ -33,7 +34,7 @@ def _single(value: Any) -> Any:
 
 
 def describe(layer: nn.Module) -> Call | None:
-    """The call that rebuilds a plain, childless `torch.nn` layer; `None` for any other module."""
+    """Return the call that rebuilds a plain, childless `torch.nn` layer, or `None` for any other module."""
     name = type(layer).__name__
     is_altered = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
     if getattr(nn, name, None) is not type(layer) or name == "Identity" or list(layer.children()) or is_altered:
@@ -55,11 +56,12 @@ def describe(layer: nn.Module) -> Call | None:
 
 
 def derived(call: Call, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """The constructor's arguments that only repeat the shapes of the layer's weights."""
+    """Return the constructor's arguments that only repeat the shapes of the layer's weights."""
     shape = shapes.get("weight") or shapes.get("running_mean")
     if not shape:
         return {}
-    first, second = shape[0], (*shape, 0)[1] * call.config.get("groups", 1)
+    first = shape[0]
+    second = shape[1] * call.config.get("groups", 1) if len(shape) > 1 else 0
     made, taken = (second, first) if "Transpose" in call.target else (first, second)
     found: dict[str, Any] = {"out_channels": made, "in_channels": taken, "kernel_size": _single(shape[2:])}
     found |= {"out_features": first, "in_features": second, "num_embeddings": first, "embedding_dim": second}

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from nnrepro.reducer.graph import Graph
+from nnrepro.reducer.ir.graph import Graph
 
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\)', re.M)
 _SAME = {"__getitem__": "slice", "select": "slice", "__setitem__": "copy", "convolution": "conv", "conv2d": "conv"}
@@ -29,9 +29,8 @@ def _script_steps(module: torch.jit.ScriptModule) -> Iterator[tuple[str, str]]:
         for node in block.nodes():
             for inner in node.blocks():
                 yield from steps(inner)
-            if node.kind().startswith("aten::") and any(
-                o.type().kind() in ("TensorType", "ListType") for o in node.outputs()
-            ):
+            makes_tensors = any(output.type().kind() in ("TensorType", "ListType") for output in node.outputs())
+            if node.kind().startswith("aten::") and makes_tensors:
                 scope = node.scopeName().rpartition("/")[2].removeprefix("__module.")
                 owners = re.findall(r"(\w+)\(\w+\)", node.getModuleHierarchy())
                 path = scope or ".".join(name for name in owners if name not in ("SELF", "UNKNOWN_INSTANCE"))
@@ -45,36 +44,34 @@ def _export_steps(module: torch.fx.GraphModule) -> Iterator[tuple[str, str]]:
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             stack = list((node.meta.get("nn_module_stack") or {}).values())[-1:]
-            labels = [
-                f"{path} ({kind.rpartition('.')[2]})" if path else kind.rpartition(".")[2] for path, kind in stack
-            ]
-            yield (
-                node.target.overloadpacket.__name__,
-                ", ".join(labels + _line(node.meta.get("stack_trace") or "", False)),
-            )
+            kinds = [(path, kind.rpartition(".")[2]) for path, kind in stack]
+            labels = [f"{path} ({kind})" if path else kind for path, kind in kinds]
+            line = _line(node.meta.get("stack_trace") or "", innermost_first=False)
+            yield node.target.overloadpacket.__name__, ", ".join(labels + line)
 
 
 _STEPS: WeakKeyDictionary[torch.nn.Module, list[tuple[str, str]]] = WeakKeyDictionary()
 
 
 def steps_of(model: torch.nn.Module) -> list[tuple[str, str]]:
-    """The ops in the model's own graph, if it has one, with their places. Ask before it runs: that loses some."""
+    """List the ops of the model's own graph, if any, with their places. Call it before a run, which loses some."""
     holder = next((m for m in model.modules() if isinstance(m, torch.jit.ScriptModule | torch.fx.GraphModule)), None)
     if holder is None or holder not in (model, getattr(model, "model", None)):
         return []
-    if model not in _STEPS:
-        _STEPS[model] = list(
-            _script_steps(holder) if isinstance(holder, torch.jit.ScriptModule) else _export_steps(holder)
-        )
-    return _STEPS[model]
+    if holder not in _STEPS:
+        steps = _script_steps(holder) if isinstance(holder, torch.jit.ScriptModule) else _export_steps(holder)
+        _STEPS[holder] = list(steps)
+    return _STEPS[holder]
+
+
+def _common_name(op: str) -> str:
+    return _SAME.get(op) or _SAME.get(op.strip("_"), op.strip("_"))
 
 
 def with_origins(graph: Graph, steps: list[tuple[str, str]]) -> Graph:
     """Line the recorded ops up with `steps_of` the model."""
-    ours, theirs = (
-        [_SAME.get(n, _SAME.get(n.strip("_"), n.strip("_"))) for n in names]
-        for names in ([node.call.name for node in graph.nodes], [name for name, _ in steps])
-    )
+    ours = [_common_name(node.call.name) for node in graph.nodes]
+    theirs = [_common_name(name) for name, _ in steps]
     nodes = list(graph.nodes)
     for tag, start, end, first, last in difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
         if tag == "equal" or (tag == "replace" and end - start == last - first):

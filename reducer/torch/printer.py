@@ -4,16 +4,16 @@ import ast
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnrepro.compare import Array, is_float
-from nnrepro.reducer.graph import Fill, Graph, Node, Source
+from nnrepro.core.arrays import Array, is_float
+from nnrepro.reducer.ir.graph import AUTOCAST, BACKWARD, Fill, Graph, Source
 from nnrepro.reducer.torch import layers
-from nnrepro.reducer.torch.calls import Call, Ref, torch_dtype
-from nnrepro.reducer.torch.statements import called, dotted, expression, forward_body
+from nnrepro.reducer.torch.calls import FLEX, Call, Ref, torch_dtype
+from nnrepro.reducer.torch.statements import called, expression, forward_body
 
 LITERAL_ELEMENTS = 12
 _HELPERS = {
@@ -24,6 +24,9 @@ _HELPERS = {
 }
 _ROLES = {"weight": "w", "bias": "b", "running_mean": "mean", "running_var": "var"}
 _IMPORTS = {"np": "import numpy as np", "torch": "import torch", "F": "import torch.nn.functional as F"}
+_IMPORTS["flex"] = f"import {FLEX} as flex"
+_NAMED = {ast.Name: "id", ast.arg: "arg", ast.FunctionDef: "name"}
+"""These kinds of syntax hold the name of a local, each in this field."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,14 @@ class Style:
     """The constants that were `nn.Parameter`s."""
     operators: bool = True
     """`x + y` for `x.add(y)`."""
+    autocast: str = ""
+    """The dtype of the autocast around the call, for a graph that has that mode."""
+    without_grad: Collection[str] | None = None
+    """If this is set, all other floating inputs are marked as requiring gradients."""
 
 
 def plain_array(array: Array) -> Array:
-    """As a dtype that NumPy's own files can hold."""
+    """Convert to a dtype that NumPy's own files can hold."""
     return np.asarray(array.astype(np.float32) if array.dtype.isbuiltin == 2 else array, order="C")
 
 
@@ -43,12 +50,12 @@ def _tensor(source: Source, load: Callable[[], str]) -> str:
     array, fill, dtype = source.array, source.fill, torch_dtype(source.array.dtype)
     typed = {} if array.dtype == np.float32 else {"dtype": dtype}
     shape = array.shape or ((),)
+    if source.structural:
+        return ast.unparse(expression(array.item()))
     if fill is None and 0 < array.size <= LITERAL_ELEMENTS:
-        short = (
-            np.array([float(str(v)) for v in array.ravel()]).reshape(array.shape)
-            if array.dtype == np.float32
-            else plain_array(array)
-        )
+        short = plain_array(array)
+        if array.dtype == np.float32:  # with the fewest digits that give the same value
+            short = np.array([float(str(value)) for value in array.ravel()]).reshape(array.shape)
         made = called("torch.tensor", short.tolist(), **({} if array.dtype in (np.int64, np.bool_) else typed))
     elif fill is None and array.size:
         made = called("torch.from_numpy", ast.parse(load(), mode="eval").body)
@@ -66,15 +73,14 @@ def _tensor(source: Source, load: Callable[[], str]) -> str:
     text = ast.unparse(made)
     if source.order == (0, 2, 3, 1):
         return f"{text}.to(memory_format=torch.channels_last)"
-    return (
-        f"{text}.permute{source.order}.contiguous().permute{tuple(np.argsort(source.order).tolist())}"
-        if source.order
-        else text
-    )
+    if source.order:
+        return f"{text}.permute{source.order}.contiguous().permute{tuple(np.argsort(source.order).tolist())}"
+    return text
 
 
 def _constructor(call: Call) -> str:
-    config, positional = dict(call.config), []
+    config = dict(call.config)
+    positional = []
     for name, parameter in layers.parameters_of(call.name).items():
         if parameter.default is not inspect.Parameter.empty:
             break
@@ -93,25 +99,29 @@ class Names:
 
 def _stem(graph: Graph, name: str) -> str:
     source = graph.sources[name]
-    reader = next(iter(graph.consumers.get(name, ())), None)
-    for place, leaf in reader.call.leaves() if reader else ():
-        if reader and leaf == Ref(reader.inputs.index(name)) and (short := _ROLES.get(reader.call.role(place))):
-            return short
+    if source.structural:
+        return "scalar" if is_float(source.array) else "n"
+    if readers := graph.consumers.get(name):
+        call, ref = readers[0].call, Ref(readers[0].inputs.index(name))
+        for place, leaf in call.leaves():
+            if leaf == ref and call.role(place) in _ROLES:
+                return _ROLES[call.role(place)]
     if not is_float(source.array):
         return "mask" if source.array.dtype == np.bool_ else "i"
     return "x" if source.is_input else "c"
 
 
 def source_names(graph: Graph) -> dict[str, str]:
-    """Short names, in order of first use."""
+    """Give each source a short name, in order of first use."""
     names = Names()
     used = dict.fromkeys(name for node in graph.nodes for name in node.inputs) | dict.fromkeys(graph.sources)
     return {name: names.take(_stem(graph, name)) for name in used if name in graph.sources}
 
 
 def _layers(graph: Graph, tensor: Callable[[str], str]) -> tuple[dict[int, str], list[str]]:
-    """Each layer's attribute, and the lines that build them."""
-    names, attributes, lines = Names(), {}, []
+    """Return each layer's attribute by its node's key, and the lines that build the layers."""
+    names = Names()
+    attributes, lines = {}, []
     for node in graph.nodes:
         call: Call = node.call
         if call.is_layer:
@@ -126,12 +136,68 @@ def _layers(graph: Graph, tensor: Callable[[str], str]) -> tuple[dict[int, str],
     return attributes, lines
 
 
+def _forward(graph: Graph, names: dict[str, str], attributes: dict[int, str], style: Style) -> list[str]:
+    """Return the lines of `forward`. Its locals are named after inlining, so that they count up without gaps."""
+    stems: dict[str, str] = {}
+
+    def placeholder(name: str, stem: str) -> str:
+        made = f"v{len(stems)}_"
+        stems[made] = "out" if name in graph.outputs else stem
+        return made
+
+    body = forward_body(graph, names, attributes, placeholder, style.operators)
+    local = Names()
+    final: dict[str, str] = {}
+    for statement in body:
+        for leaf in ast.walk(statement):
+            field = _NAMED.get(type(leaf))
+            if field and (name := getattr(leaf, field)) in stems:
+                if name not in final:
+                    final[name] = local.take(stems[name])
+                setattr(leaf, field, final[name])
+    return [line for statement in body for line in ast.unparse(statement).split("\n")]
+
+
+def _has_parameters(graph: Graph, style: Style) -> bool:
+    return any(name in style.parameters and not source.is_input for name, source in graph.sources.items())
+
+
+def _builders(graph: Graph, style: Style, inputs: Mapping[str, str], tensor: Callable[[str, int], str]) -> list[str]:
+    """Return the lines of `build`, and of `calls` if there are several. `inputs` has each input's short name."""
+
+    def arguments(items: Iterable[str]) -> str:
+        return ast.unparse(expression(tuple(ast.parse(item, mode="eval").body for item in items)))
+
+    def given(name: str, call: int) -> str:
+        source = graph.sources[name]
+        may_have_grad = is_float(source.array) and not source.structural and name not in written
+        is_marked = may_have_grad and style.without_grad is not None and name not in style.without_grad
+        return f"{tensor(name, call)}.requires_grad_()" if is_marked else tensor(name, call)
+
+    written = {root for node in graph.nodes for root in graph.written_by(node)}
+    build = ["def build():"]
+    if AUTOCAST in graph.modes:
+        build += ['    torch.set_autocast_enabled("cpu", True)']
+        build += [f'    torch.set_autocast_dtype("cpu", torch.{style.autocast})']
+    if graph.calls == 1:
+        build += [f"    {short} = {given(name, 0)}" for name, short in inputs.items()]
+        return [*build, f"    return Model().eval(), {arguments(inputs.values())}"]
+    if style.without_grad is None and BACKWARD not in graph.modes and _has_parameters(graph, style):
+        build += ["    torch.set_grad_enabled(False)"]  # or a check that passes is repeated with autograd on
+    shared = {name: short for name, short in inputs.items() if not graph.sources[name].later and name not in written}
+    lines = ["def calls():", *(f"    {short} = {given(name, 0)}" for name, short in shared.items())]
+    calls = [arguments(shared.get(name) or given(name, call) for name in inputs) for call in range(graph.calls)]
+    return [*lines, f"    return [{', '.join(calls)}]", "", "", *build, "    return Model().eval(), calls()[0]"]
+
+
 def print_model(graph: Graph, style: Style, load: Callable[[str, Array], str], header: str = "") -> str:
-    """`load` gives the expression that reads an array too large to spell out, and `header` what it needs."""
+    """Return the file's text. `load` spells the reading of a large array, and `header` defines what that needs."""
     spelled = source_names(graph)
 
-    def tensor(name: str) -> str:
-        return _tensor(graph.sources[name], lambda: load(spelled[name], graph.sources[name].array))
+    def tensor(name: str, call: int = 0) -> str:
+        source = graph.sources[name].in_call(call)
+        key = f"{spelled[name]}_call{call + 1}" if call and graph.sources[name].later else spelled[name]
+        return _tensor(source, lambda: load(key, source.array))
 
     attributes, init = _layers(graph, tensor)
     in_layers = {(node.key, ref.position) for node in graph.nodes for ref in node.call.state.values()}
@@ -139,41 +205,21 @@ def print_model(graph: Graph, style: Style, load: Callable[[str, Array], str], h
     inputs = [name for name in spelled if graph.sources[name].is_input]
     for name in spelled:
         if name not in inputs and (name in read or name in graph.outputs):
-            is_parameter = name in style.parameters and is_float(graph.sources[name].array)
-            init.append(
-                f"self.{spelled[name]} = nn.Parameter({tensor(name)})"
-                if is_parameter
-                else f"self.register_buffer({spelled[name]!r}, {tensor(name)})"
-            )
-
-    placeholders: list[str] = []
-
-    def fresh(node: Node, name: str) -> str:
-        placeholders.append(name)
-        return f"v{len(placeholders) - 1}_"
+            if name in style.parameters and is_float(graph.sources[name].array):
+                init.append(f"self.{spelled[name]} = nn.Parameter({tensor(name)})")
+            else:
+                init.append(f"self.register_buffer({spelled[name]!r}, {tensor(name)})")
 
     names = {name: short if name in inputs else f"self.{short}" for name, short in spelled.items()}
-    body = ast.Module(forward_body(graph, names, attributes, fresh, style.operators), [])
-    # Names are given once it is known which values were inlined, so that they count up without gaps.
-    local, final = Names(), {}
-    for leaf in (leaf for statement in body.body for leaf in ast.walk(statement)):
-        if isinstance(leaf, ast.Name) and (number := re.fullmatch(r"v(\d+)_", leaf.id)):
-            if leaf.id not in final:
-                final[leaf.id] = local.take("out" if placeholders[int(number[1])] in graph.outputs else "y")
-            leaf.id = final[leaf.id]
-
-    examples = ast.unparse(expression(tuple(dotted(spelled[name]) for name in inputs)))
     lines = ["class Model(nn.Module):"]
-    lines += (
-        ["    def __init__(self):", *(f"        {line}" for line in ("super().__init__()", *init)), ""] if init else []
-    )
+    if init:
+        lines += ["    def __init__(self):", "        super().__init__()", *(f"        {line}" for line in init), ""]
     lines += [f"    def forward({', '.join(['self', *(spelled[name] for name in inputs)])}):"]
-    lines += [f"        {ast.unparse(statement)}" for statement in body.body]
-    lines += ["", "", "def build():", *(f"    {spelled[name]} = {tensor(name)}" for name in inputs)]
-    code = "\n".join([*lines, f"    return Model().eval(), {examples}", ""])
-    code = "\n\n\n".join(
-        [helper for name, helper in _HELPERS.items() if re.search(rf"(?<![.\w]){name}\(", code)] + [code]
-    )
-    code = f"{header}\n\n\n{code}" if header and "DATA" in code else code
+    lines += [f"        {line}" for line in _forward(graph, names, attributes, style)]
+    code = "\n".join([*lines, "", "", *_builders(graph, style, {name: spelled[name] for name in inputs}, tensor), ""])
+    helpers = [helper for name, helper in _HELPERS.items() if re.search(rf"(?<![.\w]){name}\(", code)]
+    code = "\n\n\n".join([*helpers, code])
+    if header and "DATA" in code:
+        code = f"{header}\n\n\n{code}"
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<![.\w]){name}\.", code)]
     return "\n".join([*imports, "from torch import nn", "", "", code])

@@ -1,133 +1,37 @@
-"""Runs a PyTorch model once and writes down its calls, in-place ones included."""
+"""Runs a PyTorch model once under the modes that show its calls to a `Recorder`."""
 
 import contextlib
 import functools
-import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nnrepro.reducer.edits import pruned
-from nnrepro.reducer.graph import Graph, Node, Source
+from nnrepro.reducer.ir.edits import pruned
+from nnrepro.reducer.ir.graph import Graph
 from nnrepro.reducer.torch import layers
-from nnrepro.reducer.torch.calls import Call, Ref, Unprintable, literal, map_leaves, memory_order, with_call
-from nnrepro.reducer.torch.spelling import Speller, name_of, without_defaults
-from nnrepro.runners import torch_models
-from nnrepro.runners.torch_models import Adapter, copied, map_tensors, nesting, tensors_in, to_numpy, unoptimised
+from nnrepro.reducer.torch.calls import (
+    Body,
+    Call,
+    Region,
+    Unprintable,
+    literal,
+)
+from nnrepro.reducer.torch.execution import taken_branch, uncompiled, unrolled_loop
+from nnrepro.reducer.torch.higher_order import PUBLIC_CALLS
+from nnrepro.reducer.torch.recorder import Constants, Recorder, Recording, tensor_source
+from nnrepro.reducer.torch.spelling import name_of, without_defaults
+from nnrepro.runners.worker.torch_models import Adapter, copied, map_tensors, nesting, tensors_in, unoptimised
 
-_NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(__file__), torch_models.__file__, "<")
 _MAKES_CONSTANTS = {"torch.tensor", "torch.as_tensor", "torch.asarray", "Tensor.new_tensor"}
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
-
-
-def _source(tensor: torch.Tensor, is_input: bool) -> Source:
-    if tensor.layout != torch.strided or tensor.is_quantized:
-        raise Unprintable("a sparse or quantised tensor")
-    return Source(to_numpy(tensor), is_input, order=memory_order(tensor))
-
-
-class Recorder:
-    def __init__(self, spell_publicly: bool) -> None:
-        self.nodes: list[Node] = []
-        self.sources: dict[str, Source] = {}
-        self.parameters: set[str] = set()
-        self.modules: list[str] = []
-        self.paused = False
-        self._speller = Speller() if spell_publicly else None
-        self._names: dict[int, str] = {}
-        self._alive: list[torch.Tensor] = []  # so that no id is used twice
-
-    def bind(self, tensor: torch.Tensor) -> str:
-        self._alive.append(tensor)
-        name = self._names[id(tensor)] = f"v{len(self._alive)}"
-        return name
-
-    def name(self, tensor: torch.Tensor) -> str:
-        """A tensor that no recorded call made is a constant."""
-        if id(tensor) not in self._names:
-            name = self.bind(tensor)
-            self.sources[name] = _source(tensor, is_input=False)
-            if isinstance(tensor, nn.Parameter):
-                self.parameters.add(name)
-        return self._names[id(tensor)]
-
-    def _origin(self) -> str:
-        frame: Any = sys._getframe()
-        while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_code.co_name != "_run_model":
-            frame = frame.f_back
-        is_users = frame and frame.f_code.co_name != "_run_model"
-        line = [f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"] if is_users else []
-        return ", ".join(self.modules[-1:] + line)
-
-    @contextlib.contextmanager
-    def pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
-        try:
-            yield
-        finally:
-            self.paused = before
-
-    def add(
-        self, call: Call, run: Callable[[], Any], written: list[torch.Tensor] | None = None, results: int | None = None
-    ) -> Any:
-        """Run a call whose arguments are still tensors, and record it. `results` limits how many it returns."""
-        operands: list[torch.Tensor] = []
-
-        def refer(_: object, leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor):
-                return literal(leaf)
-            operands.append(leaf)
-            return Ref(len(operands) - 1)
-
-        call = call.mapped(refer)
-        inputs = tuple(map(self.name, operands))
-        versions = [operand._version for operand in operands]
-        result = run()
-        if written is None:
-            written = [
-                operand for operand, version in zip(operands, versions, strict=True) if operand._version != version
-            ]
-            # A version is shared by all views of one memory; the one written to comes first, or is `out`.
-            written = tensors_in(result if "out" in call.kwargs else written[:1]) + written[1:] * (
-                "out" not in call.kwargs
-            )
-        writes = tuple(position for position, operand in enumerate(operands) if any(operand is w for w in written))
-        shown = result[0] if results == 1 and isinstance(result, tuple) else result
-        made = tensors_in(shown)
-        if all(any(tensor is w for w in written) for tensor in made):
-            made = []
-        if made or writes:
-            shared = (p for p, operand in enumerate(operands) if any(_memory(operand) == _memory(t) for t in made))
-            numbers = iter(range(len(made)))
-            shape = (
-                map_leaves(shown, lambda _, leaf: Ref(next(numbers)) if isinstance(leaf, torch.Tensor) else None)
-                if made
-                else None
-            )
-            view_of = next(shared, None)
-            node = Node(
-                len(self.nodes), "", inputs, tuple(map(self.bind, made)), None, 1, 0, self._origin(), writes, view_of
-            )
-            self.nodes.append(with_call(node, replace(call, result=shape)))
-        return result
-
-    def add_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        formals = op._schema.arguments
-        given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-        written = tensors_in([given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write])
-        spelling, results = (f"torch.ops.{op}", args, without_defaults(op, kwargs)), None
-        if self._speller and (public := self._speller.public(op, args, kwargs)):
-            spelling, results = public
-        return self.add(Call(*spelling), lambda: op(*args, **kwargs), written, results)
+_READS_SIZES = {"Tensor.size", "Tensor.shape", "Tensor.numel"}
+_AS_IT_RAN: dict[str, Callable[..., Any]] = {"cond": taken_branch, "while_loop": unrolled_loop}
+MOST_RECOMPILATIONS = 1 << 20
 
 
 class _Ops(TorchDispatchMode):
@@ -143,25 +47,58 @@ class _Ops(TorchDispatchMode):
         with self._recorder.pause():
             if func is torch.ops.aten.lift_fresh.default:
                 return args[0]
-            return self._recorder.add_op(func, args, kwargs or {})
+            # Autocast and autograd have done their work by now.
+            return self._recorder.add_op(func, args, kwargs or {}, Region(part=self._recorder.part))
+
+
+def _is_transformed() -> bool:
+    """Say whether the model is inside `vmap`, `grad` or their like, where a call does not do what its name says."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, keeps_control_flow: bool = True) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._keeps_control_flow = recorder, keeps_control_flow
+
+    def _body(self, function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> Body:
+        return self._recorder.body(function, examples, self)
+
+    def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, name = self._recorder, op.name()
+        if name in _AS_IT_RAN and not self._keeps_control_flow:
+            with self:
+                return _AS_IT_RAN[name](*args, **kwargs)
+        with recorder.pause():
+            if name not in PUBLIC_CALLS:
+                with _Ops(recorder):
+                    return op(*args, **kwargs)
+            call = replace(PUBLIC_CALLS[name](self._body, *args, **kwargs), region=recorder.region())
+            # Attention also returns statistics, which its public function keeps back.
+            results = 1 if name == "flex_attention" else None
+            return recorder.add(call, lambda: _AS_IT_RAN.get(name, op)(*args, **kwargs), results=results)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
         if recorder.paused:
             return func(*args, **kwargs)
+        if _is_transformed():
+            with recorder.pause(), _Ops(recorder):
+                return func(*args, **kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return self._higher_order(func, args, kwargs)
         with recorder.pause():
             if isinstance(func, torch._ops.OpOverload):
-                return recorder.add_op(func, args, kwargs)
+                if func is torch.ops.aten.sym_size.int and recorder.traces_sizes_of(args[0]):
+                    return recorder.sizes("Tensor.size", *args)
+                return recorder.add_op(func, args, kwargs, recorder.region())
             target = name_of(func)
             if target in _MAKES_CONSTANTS and not tensors_in(args[-1:]):
                 return func(*args, **kwargs)
-            call = Call(target or "", args, without_defaults(func, kwargs))
+            if target in _READS_SIZES and recorder.traces_sizes_of(args[0]):
+                func(*args, **kwargs)  # for its errors
+                return recorder.sizes(target, args[0], args[1] if len(args) > 1 else kwargs.get("dim"))
+            call = Call(target or "", args, without_defaults(func, kwargs), region=recorder.region())
             try:
                 call.mapped(lambda _, leaf: isinstance(leaf, torch.Tensor) or literal(leaf))
             except Unprintable:
@@ -179,11 +116,11 @@ def _watching_modules(recorder: Recorder, model: nn.Module, keep_layers: bool) -
     ) -> Any:
         recorder.modules.append(label)
         try:
-            if layer is None or recorder.paused:
+            if layer is None or recorder.paused or recorder.is_in_a_body or _is_transformed():
                 return original(*args, **kwargs)
             with recorder.pause():
                 call = replace(layer, args=args, kwargs=kwargs, state=layers.state_of(module))  # type: ignore[arg-type]
-                return recorder.add(call, lambda: original(*args, **kwargs))
+                return recorder.add(replace(call, region=recorder.region()), lambda: original(*args, **kwargs))
         finally:
             recorder.modules.pop()
 
@@ -198,32 +135,85 @@ def _watching_modules(recorder: Recorder, model: nn.Module, keep_layers: bool) -
         yield
 
 
-def _run_model(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+def _watching_parameters(recorder: Recorder) -> contextlib.AbstractContextManager[Any]:
+    """Record the parameters that the model makes as it runs. No mode is told of them."""
+    original = nn.Parameter.__new__
+
+    def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.paused or kind is not nn.Parameter:
+            return original(kind, *args, **kwargs)
+        with recorder.pause():
+            call = Call("torch.nn.Parameter", args, kwargs, region=recorder.region())
+            return recorder.add(call, lambda: original(kind, *args, **kwargs))
+
+    return mock.patch.object(nn.Parameter, "__new__", staticmethod(new))
+
+
+def _run_model(model: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """The search for a call's source line stops at this frame."""
     return model(*inputs)
+
+
+def _run_dynamos_graphs(recorder: Recorder, model: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Record only what Dynamo hands to a compiler, with each of its graphs as a part."""
+
+    def backend(graph: torch.fx.GraphModule, examples: Any) -> Callable[..., Any]:
+        def run(*tensors: Any) -> Any:
+            with _Functions(recorder):
+                results = graph(*tensors)
+            recorder.part += 1
+            return results
+
+        return run
+
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MOST_RECOMPILATIONS)
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    with torch._dynamo.config.patch(limits):
+        return _run_model(compiled, inputs)
+
+
+def record_call(
+    model: nn.Module,
+    inputs: Sequence[torch.Tensor],
+    level: str,
+    constants: Constants,
+    *,
+    spell_publicly: bool = True,
+    traces_numbers: bool = False,
+    keeps_control_flow: bool = False,
+) -> Recording:
+    """Call the model on these inputs, which it may write to, and return what it did.
+
+    `level` is "layers" or "functions" for the calls as they were typed, "dynamo" for those in Dynamo's graphs,
+    "ops" for ATen ops as the dispatcher first sees them, or "core" for those that `make_fx` sees.
+    """
+    is_typed = level in ("layers", "functions")
+    recorder = Recorder(spell_publicly, traces_numbers, constants)
+    for tensor in inputs:
+        recorder.sources[recorder.bind(tensor)] = tensor_source(tensor, is_input=True)
+    with unoptimised(), contextlib.ExitStack() as stack:
+        if level == "dynamo":
+            result = _run_dynamos_graphs(recorder, model, inputs)
+        else:
+            stack.enter_context(_watching_modules(recorder, model, keep_layers=level == "layers"))
+            if level == "ops":
+                stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+            if is_typed:
+                stack.enter_context(_watching_parameters(recorder))
+            stack.enter_context(uncompiled())
+            stack.enter_context(_Functions(recorder, keeps_control_flow) if is_typed else _Ops(recorder))
+            result = _run_model(model, inputs)
+    outputs = map_tensors(nesting(result), recorder.name)
+    names = tuple(map(recorder.name, tensors_in(nesting(result))))
+    is_flat = outputs == names or names == (outputs,)
+    graph = Graph(tuple(recorder.nodes), recorder.sources, names, None if is_flat else outputs)
+    return Recording(graph, recorder.parameters, recorder.shapes, recorder.formulas)
 
 
 def record(
     model: nn.Module, examples: tuple[torch.Tensor, ...], level: str, spell_publicly: bool = True
 ) -> tuple[Graph, set[str]]:
-    """The model's graph, and which of its constants are parameters.
-
-    `level` is "layers" or "functions" for the calls as they were typed, "ops" for ATen ops as the
-    dispatcher first sees them, or "core" for those that `make_fx` sees.
-    """
-    recorder, inputs = Recorder(spell_publicly), copied(examples)
-    for tensor in inputs:
-        recorder.sources[recorder.bind(tensor)] = _source(tensor, is_input=True)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(unoptimised())
-        stack.enter_context(_watching_modules(recorder, model, keep_layers=level == "layers"))
-        if level == "ops":
-            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
-        stack.enter_context(_Functions(recorder) if level in ("layers", "functions") else _Ops(recorder))
-        result = _run_model(model, inputs)
-    outputs = map_tensors(nesting(result), recorder.name)
-    names = tuple(map(recorder.name, tensors_in(nesting(result))))
-    is_flat = outputs == names or names == (outputs,)
-    graph = Graph(tuple(recorder.nodes), recorder.sources, names, None if is_flat else outputs)
-    return pruned(graph), recorder.parameters
+    """Return the graph of one call without gradients, and which of its constants are parameters."""
+    with torch.no_grad():
+        recording = record_call(model, copied(examples), level, {}, spell_publicly=spell_publicly)
+    return pruned(recording.graph), recording.parameters

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from nnrepro.reducer.torch.calls import NAMESPACES, map_leaves, resolve
-from nnrepro.runners.torch_models import copied, map_tensors, tensors_in, to_numpy
+from nnrepro.reducer.torch.calls import map_leaves, resolve
+from nnrepro.runners.worker.torch_models import copied, map_tensors, tensors_in, to_numpy
 
 Spelling = tuple[str, tuple[Any, ...], dict[str, Any]]
-_MODULES = ("torch", "F", "torch.linalg", "torch.fft", "torch.special")
+_SPACES: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "torch.linalg": torch.linalg}
+_SPACES |= {"torch.fft": torch.fft, "torch.special": torch.special, "Tensor": torch.Tensor}
 _PREFER_F = ("conv", "avg_pool", "adaptive_", "pixel_", "prelu", "bilinear")
 _IMPLIED = {"layout": torch.strided, "pin_memory": False, "requires_grad": False, "device": torch.device("cpu")}
 _AS_METHODS = {"add", "sub", "mul", "div", "pow", "neg", "matmul", "reshape", "permute", "transpose", "t"}
@@ -20,16 +21,10 @@ _AS_METHODS |= {"squeeze", "unsqueeze", "flatten", "clone", "detach", "sum", "me
 _END = 2**62
 
 
-def _namespace(prefix: str) -> Any:
-    root, _, child = prefix.partition(".")
-    return getattr(NAMESPACES[root], child) if child else NAMESPACES[root]
-
-
 @functools.cache
 def _public_names() -> dict[Any, str]:
     names: dict[Any, str] = {}
-    for prefix in (*_MODULES, "Tensor"):
-        space = _namespace(prefix)
+    for prefix, space in _SPACES.items():
         for name in dir(space) if prefix == "Tensor" else list(vars(space)):
             function = getattr(space, name, None)
             is_private = name.startswith("_") and not name.endswith("__")
@@ -49,17 +44,15 @@ def name_of(function: Callable[..., Any]) -> str | None:
         return known
     # Some functions report the private half of themselves, such as F.max_pool2d's `_max_pool2d`.
     name, home = function.__name__.lstrip("_"), getattr(function, "__module__", None)
-    if home == "torch.nn.functional" and hasattr(NAMESPACES["F"], name):
+    if home == "torch.nn.functional" and hasattr(torch.nn.functional, name):
         return f"F.{name}"
-    return (
-        f"Tensor.{function.__name__}"
-        if "Tensor" in function.__qualname__ and hasattr(torch.Tensor, function.__name__)
-        else None
-    )
+    if "Tensor" in function.__qualname__ and hasattr(torch.Tensor, function.__name__):
+        return f"Tensor.{function.__name__}"
+    return None
 
 
 def without_defaults(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Python-level functions pass on every keyword, whether or not the user typed it."""
+    """Drop the keywords that have their default: Python-level functions pass on all of them, typed or not."""
     defaults: dict[str, Any] = dict(_IMPLIED)
     if inspect.isfunction(inspect.unwrap(function)):
         defaults |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
@@ -85,12 +78,11 @@ def _collapsed(sizes: Any) -> Any:
 
 
 def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
-    """`a` has every argument by name."""
+    """Yield the spellings of ops whose public form differs from their own. `a` has every argument by name."""
 
     def changed(**defaults: Any) -> dict[str, Any]:
-        return {
-            key: _collapsed(a[key]) for key, default in defaults.items() if key in a and _collapsed(a[key]) != default
-        }
+        given = {key: _collapsed(a[key]) for key in defaults if key in a}
+        return {key: value for key, value in given.items() if value != defaults[key]}
 
     x: Any = a.get("self", a.get("input"))
     if name == "slice":
@@ -103,10 +95,10 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
         yield "Tensor.__getitem__", (x, _indices(a["indices"])), {}
     elif name in ("index_put_", "_index_put_impl_") and not a["accumulate"]:
         yield "Tensor.__setitem__", (x, _indices(a["indices"]), a["values"]), {}
-    elif name in ("view", "_unsafe_view", "reshape", "permute", "expand", "repeat") and isinstance(
-        sizes := list(a.values())[1], list
-    ):
-        yield f"Tensor.{name.removeprefix('_unsafe_')}", (x, *sizes) if sizes else (x, ()), {}
+    elif name in ("view", "_unsafe_view", "reshape", "permute", "expand", "repeat"):
+        sizes = list(a.values())[1]
+        if isinstance(sizes, list):
+            yield f"Tensor.{name.removeprefix('_unsafe_')}", (x, *sizes) if sizes else (x, ()), {}
     elif name in ("_to_copy", "to"):
         yield "Tensor.to", (x, a.get("dtype") or x.dtype), changed(memory_format=None)
         yield "Tensor.to", (x, a.get("dtype") or x.dtype), {"copy": True, **changed(memory_format=None)}
@@ -119,11 +111,8 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
     elif name in ("convolution", "_convolution", "conv1d", "conv2d", "conv3d"):
         kind = "conv_transpose" if a.get("transposed") else "conv"
         operands = (x, a["weight"]) if a["bias"] is None else (x, a["weight"], a["bias"])
-        yield (
-            f"F.{kind}{a['weight'].ndim - 2}d",
-            operands,
-            changed(stride=1, padding=0, output_padding=0, dilation=1, groups=1),
-        )
+        options = changed(stride=1, padding=0, output_padding=0, dilation=1, groups=1)
+        yield f"F.{kind}{a['weight'].ndim - 2}d", operands, options
     elif "batch_norm" in name and not a.get("training") and a.get("running_mean") is not None:
         yield ("F.batch_norm", (x, a["running_mean"], a["running_var"], a["weight"], a["bias"]), changed(eps=1e-5))
     elif name in ("layer_norm", "native_layer_norm"):
@@ -145,17 +134,16 @@ def _special(name: str, a: dict[str, Any]) -> Iterator[Spelling]:
     elif name == "embedding":
         yield "F.embedding", (a["indices"], a["weight"]), {}
     elif name.startswith("max_pool") and name.endswith("_with_indices"):
-        yield (
-            f"F.{name[:10]}",
-            (x, a["kernel_size"], a["stride"] or None, a["padding"], a["dilation"], a["ceil_mode"]),
-            {},
-        )
+        window = (a["kernel_size"], a["stride"] or None, a["padding"], a["dilation"], a["ceil_mode"])
+        yield f"F.{name[:10]}", (x, *window), {}
 
 
 def _spellings(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Spelling]:
     name, formals = op.overloadpacket.__name__, op._schema.arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
     yield from _special(name, {formal.name: given.get(formal.name, formal.default_value) for formal in formals})
+    if name.startswith("_") and not name.endswith("__"):
+        return
     positional: list[Any] = []
     named: dict[str, Any] = {}
     skipped = False
@@ -166,15 +154,16 @@ def _spellings(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
         if formal.name not in given or is_default:
             skipped = True
         elif formal.kwarg_only or skipped or formal.has_default_value():
-            named[formal.name], skipped = value, True
+            named[formal.name] = value
+            skipped = True
         else:
             positional.append(value)
     prefixes = ["torch", "F", "Tensor"] if not name.startswith(_PREFER_F) else ["F", "torch"]
     prefixes = ["Tensor", *prefixes] if name in _AS_METHODS or name.endswith("_") else prefixes
     targets = [f"{prefix}.{name}" for prefix in prefixes] + [f"torch.{name.replace('_', '.', 1)}"]
-    for target in targets if not name.startswith("_") or name.endswith("__") else ():
+    for target in targets:
         prefix, _, leaf = target.rpartition(".")
-        if prefix in (*_MODULES, "Tensor") and callable(getattr(_namespace(prefix), leaf, None)):
+        if prefix in _SPACES and callable(getattr(_SPACES[prefix], leaf, None)):
             yield target, tuple(positional), named
             yield target, args, without_defaults(op, kwargs)
 
@@ -182,7 +171,7 @@ def _spellings(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
 def _effects(
     function: Callable[..., Any], args: Any, kwargs: Any, operands: list[torch.Tensor]
 ) -> tuple[list[Any], list[Any]]:
-    """What a call returns and what it leaves in its operands, run on copies."""
+    """Run a call on copies, and summarise what it returns and what it leaves in its operands."""
     copies = dict(zip(map(id, operands), copied(operands), strict=True))
     args, kwargs = map_leaves((args, kwargs), lambda _, leaf: copies.get(id(leaf), leaf))
     memory = [copy.untyped_storage().data_ptr() for copy in copies.values()]
@@ -202,7 +191,7 @@ class Speller:
         self._chosen: dict[str, tuple[int, int] | None] = {}
 
     def public(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spelling, int] | None:
-        """A public call with the same effects, and how many of the op's results it returns."""
+        """Return a public call with the same effects, and how many of the op's results it returns."""
         if op.namespace != "aten":
             return None
         key = repr((op, map_tensors((args, kwargs), lambda tensor: (tensor.dtype, tensor.ndim))))

@@ -1,19 +1,25 @@
 """Prints a graph's calls as the body of `forward`. It builds syntax trees, so text stays text."""
 
 import ast
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from nnrepro.reducer.graph import Graph, Node
-from nnrepro.reducer.torch.calls import Call, Ref, map_leaves
+from nnrepro.reducer.ir.graph import Graph
+from nnrepro.reducer.torch.calls import Body, Call, Ref, Region, map_leaves
+from nnrepro.reducer.torch.formulas import Formula
 
 INLINE_WIDTH = 48
 """An expression up to this long goes straight into its only reader."""
+
+Fresh = Callable[[str, str], str]
+"""It names a value in the printed code, given the value's own name and a stem."""
 
 _BINARY: dict[str, type[ast.operator]] = {
     "add": ast.Add,
@@ -51,6 +57,10 @@ def expression(value: Any) -> ast.expr:
         return (ast.Tuple if isinstance(value, tuple) else ast.List)([expression(item) for item in value])
     if isinstance(value, Mapping):
         return ast.Dict([expression(key) for key in value], [expression(item) for item in value.values()])
+    if isinstance(value, Formula):
+        return _formula(value)
+    if isinstance(value, Call):
+        return called(value.target, *value.args, **value.kwargs)
     if isinstance(value, slice):
         return called("slice", value.start, value.stop, value.step)
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
@@ -64,15 +74,22 @@ def expression(value: Any) -> ast.expr:
     return ast.Constant(value)
 
 
+def _formula(formula: Formula) -> ast.expr:
+    first, *rest = map(expression, formula.operands)
+    if formula.kind == "number":
+        return first
+    if formula.kind == "size":
+        return ast.Subscript(ast.Attribute(first, "shape"), expression(formula.axis))
+    return ast.BinOp(first, _BINARY[formula.kind](), rest[0]) if rest else ast.UnaryOp(ast.USub(), first)
+
+
 def called(function: str | ast.expr, /, *args: Any, **kwargs: Any) -> ast.expr:
     target = dotted(function) if isinstance(function, str) else function
-    keywords = [
-        ast.keyword(key, expression(value)) for key, value in kwargs.items() if key.isidentifier() and key != "from"
-    ]
-    others = {key: value for key, value in kwargs.items() if not key.isidentifier() or key == "from"}
-    return ast.Call(
-        target, list(map(expression, args)), keywords + [ast.keyword(None, expression(others))] * bool(others)
-    )
+    unspellable = {key: value for key, value in kwargs.items() if not key.isidentifier() or key == "from"}
+    keywords = [ast.keyword(key, expression(value)) for key, value in kwargs.items() if key not in unspellable]
+    if unspellable:
+        keywords.append(ast.keyword(None, expression(unspellable)))
+    return ast.Call(target, list(map(expression, args)), keywords)
 
 
 def _index(index: Any) -> ast.expr:
@@ -83,7 +100,7 @@ def _index(index: Any) -> ast.expr:
 
 
 def _operator(call: Call) -> ast.expr | ast.stmt | None:
-    """The call written with an operator, if it has one."""
+    """Write the call with an operator, if it has one."""
     name, args = call.name, call.args
     bare = name.strip("_")
     if call.kwargs:
@@ -95,11 +112,9 @@ def _operator(call: Call) -> ast.expr | ast.stmt | None:
     left, right = map(expression, args)
     if name == f"{bare}_" or (name.startswith("__i") and bare[1:] in _BINARY):
         operator = _BINARY.get(bare if name == f"{bare}_" else bare[1:])
-        return (
-            ast.AugAssign(left, operator(), right)
-            if operator and isinstance(left, ast.Name) and call.result is None
-            else None
-        )
+        if operator and isinstance(left, ast.Name) and call.result is None:
+            return ast.AugAssign(left, operator(), right)
+        return None
     if bare in _BINARY:
         return ast.BinOp(left, _BINARY[bare](), right)
     if name.startswith("__r") and bare[1:] in _BINARY:
@@ -108,7 +123,7 @@ def _operator(call: Call) -> ast.expr | ast.stmt | None:
 
 
 def _spelled(call: Call, layer: str, operators: bool) -> ast.expr | ast.stmt:
-    """`call` has expressions in place of its references."""
+    """Spell a call that has expressions in place of its references."""
     if call.is_layer:
         return called(f"self.{layer}", *call.args, **call.kwargs)
     if not call.target.startswith("Tensor."):
@@ -127,7 +142,7 @@ def _resolved(value: Any, known: Mapping[int, ast.expr], otherwise: ast.expr | N
 
 
 def returned(graph: Graph) -> Any:
-    """The names of the outputs, nested as the user's were as far as they go."""
+    """Return the names of the outputs, nested as the user's were as far as they go."""
     if graph.nesting is None:
         return graph.outputs[0] if len(graph.outputs) == 1 else graph.outputs
     depths: dict[str, int] = {}
@@ -141,28 +156,72 @@ def returned(graph: Graph) -> Any:
         if isinstance(value, str):
             return value if value in graph.outputs else heirs.get(value)
         if isinstance(value, dict):
-            return {key: item for key, inner in value.items() if (item := filled(inner))}
+            items = {key: filled(inner) for key, inner in value.items()}
+            return {key: item for key, item in items.items() if item}
         return type(value)(filter(None, map(filled, value)))
 
     nested, rest = filled(graph.nesting), spare[len(vacant) :]
     return (nested, *rest) if rest else nested
 
 
-def forward_body(
-    graph: Graph, names: dict[str, str], layers: Mapping[int, str], fresh: Callable[[Node, str], str], operators: bool
-) -> list[ast.stmt]:
-    """`names` spells the sources, `layers` the layers; `fresh` names a node's output."""
-    reads = Counter(name for node in graph.nodes for name in node.inputs) + Counter(graph.outputs)
-    body: list[tuple[str | None, ast.stmt]] = []
+def _managers(region: Region) -> list[ast.withitem]:
+    found = []
+    if region.autocast is not None:
+        how: dict[str, Any] = {"dtype": region.autocast} if region.autocast else {"enabled": False}
+        found.append(called("torch.autocast", "cpu", **how))
+    if region.grad is not None:
+        found.append(called("torch.enable_grad" if region.grad else "torch.no_grad"))
+    return list(map(ast.withitem, found))
 
-    def inlined(name: str) -> ast.expr:
+
+def _in_regions(body: list[tuple[Region, ast.stmt]]) -> list[ast.stmt]:
+    """Put each run of statements into its `with`, and a graph break between one part and the next."""
+    statements: list[ast.stmt] = []
+    part = body[0][0].part
+    for region, run in itertools.groupby(body, key=lambda pair: pair[0]):
+        if region.part != part:
+            statements.append(ast.Expr(called("torch._dynamo.graph_break")))
+        part = region.part
+        inside, managers = [statement for _, statement in run], _managers(region)
+        statements += [ast.With(managers, inside, lineno=0)] if managers else inside
+    return statements
+
+
+def _function(body: Body, names: dict[str, str], fresh: Fresh, operators: bool) -> ast.Lambda | ast.FunctionDef:
+    """Spell a body. `names` spells what it has captured."""
+    names |= {name: fresh(name, "t") for name in body.parameters}
+    parameters = ast.arguments([], [ast.arg(names[name]) for name in body.parameters], None, [], [], None, [])
+    graph = replace(body.graph, nesting=None) if isinstance(body.graph.nesting, str) else body.graph
+    is_pure = not any(node.writes for node in graph.nodes)  # `+=` would make a captured name a local one
+    statements = forward_body(graph, names, {}, fresh, operators and is_pure)
+    if isinstance(statements[0], ast.Return) and statements[0].value:
+        return ast.Lambda(parameters, statements[0].value)
+    return ast.FunctionDef(fresh("", "function"), parameters, statements, [], lineno=0)
+
+
+def forward_body(
+    graph: Graph, names: dict[str, str], layers: Mapping[int, str], fresh: Fresh, operators: bool
+) -> list[ast.stmt]:
+    """Return the statements. `names` and `layers` spell the sources and layers."""
+    reads = Counter(name for node in graph.nodes for name in node.inputs) + Counter(graph.outputs)
+    body: list[tuple[str | None, Region, ast.stmt]] = []
+
+    def inlined(name: str, region: Region) -> ast.expr:
         """Only the statement just before can move into this one without changing the order of effects."""
-        if body and body[-1][0] == name and reads[name] == 1:
-            statement = body[-1][1]
+        if body and body[-1][:2] == (name, region) and reads[name] == 1:
+            statement = body[-1][2]
             if isinstance(statement, ast.Assign) and len(ast.unparse(statement.value)) <= INLINE_WIDTH:
                 body.pop()
                 return statement.value
         return dotted(names[name])
+
+    def defined(region: Region, function: Body) -> ast.expr:
+        captured = {name: ast.unparse(operand) for name, operand in function.captured.items()}
+        spelled = _function(function, captured, fresh, operators)
+        if isinstance(spelled, ast.Lambda):
+            return spelled
+        body.append((None, region, spelled))
+        return ast.Name(spelled.name)
 
     for node in graph.nodes:
         call: Call = node.call
@@ -171,19 +230,23 @@ def forward_body(
             order.sort(key=lambda position: Ref(position) != call.args[2])
         operands = {}
         for position in reversed(order):
-            is_target = position in node.writes and call.name == "__setitem__"
-            operands[position] = dotted(names[node.inputs[position]]) if is_target else inlined(node.inputs[position])
+            needs_a_name = call.bodies() or (position in node.writes and call.name == "__setitem__")
+            name = node.inputs[position]
+            operands[position] = dotted(names[name]) if needs_a_name else inlined(name, call.region)
         bound = replace(call, args=_resolved(call.args, operands), kwargs=_resolved(call.kwargs, operands))
+        bound = bound.with_bodies(partial(defined, call.region))
         spelled = _spelled(bound, layers.get(node.key, ""), operators)
         if isinstance(spelled, ast.stmt) or call.result is None:
-            body.append((None, spelled if isinstance(spelled, ast.stmt) else ast.Expr(spelled)))
+            body.append((None, call.region, spelled if isinstance(spelled, ast.stmt) else ast.Expr(spelled)))
             continue
-        names |= {name: fresh(node, name) if reads[name] else "_" for name in node.outputs}
+        names |= {name: fresh(name, "y") if reads[name] else "_" for name in node.outputs}
         target = _resolved(call.result, dict(enumerate(dotted(names[name]) for name in node.outputs)), ast.Name("_"))
         target = tuple(target) if isinstance(target, list) else target
-        body.append(
-            (node.outputs[0] if call.result == Ref(0) else None, ast.Assign([expression(target)], spelled, lineno=0))
-        )
-    values = {name: inlined(name) for name in reversed(graph.outputs)} if graph.nesting is None else {}
+        sole_output = node.outputs[0] if call.result == Ref(0) else None
+        body.append((sole_output, call.region, ast.Assign([expression(target)], spelled, lineno=0)))
+    last = body[-1][1] if body else Region()
+    values = {name: inlined(name, last) for name in reversed(graph.outputs)} if graph.nesting is None else {}
     result = map_leaves(returned(graph), lambda _, name: values.get(name) or dotted(names[name]))
-    return [statement for _, statement in body] + [ast.Return(expression(result))]
+    return _in_regions(
+        [(region, statement) for _, region, statement in body] + [(last, ast.Return(expression(result)))]
+    )

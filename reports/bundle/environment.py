@@ -1,4 +1,4 @@
-"""The interpreter that has the compiler: its versions, and what a script needs of them."""
+"""Finds which packages a script needs, and their versions in the interpreter that has the compiler."""
 
 import ast
 import json
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from nnrepro.corpus.entry import public_release
-from nnrepro.reports.bundle.case import Case
+from nnrepro.entries.entry import public_release
+from nnrepro.reports.bundle.reported import Reported
 
 _DISTRIBUTIONS = {
     "iree.compiler": ["iree-base-compiler"],
@@ -19,11 +19,14 @@ _DISTRIBUTIONS = {
     "iree.turbine": ["iree-turbine"],
     "torch.onnx": ["onnx", "onnxscript"],
 }
-"""Where the name of a module does not tell."""
+"""These modules come from distributions of another name."""
 _DESCRIBE = """
-import importlib.metadata, json, platform
-found = [(d.metadata["Name"], d.version) for d in importlib.metadata.distributions()]
-versions = {name: version for name, version in reversed(found) if name}
+import contextlib, importlib.metadata, json, platform, sys
+versions = {}
+for name in sys.argv[1:]:
+    for spelling in (name, name.replace("-", "_")):  # before Python 3.10, these are two names
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(spelling)
 print("\\n" + json.dumps([platform.python_version(), versions]))
 """
 
@@ -32,7 +35,7 @@ print("\\n" + json.dumps([platform.python_version(), versions]))
 class Environment:
     python: str
     packages: dict[str, str]
-    """What the script needs, with the version of each, or "" where that is not known."""
+    """This maps each package that the script needs to its version, or to "" if that is not known."""
     extras: list[str]
 
     @property
@@ -54,21 +57,29 @@ def _modules(script: str) -> set[str]:
     return {name for name in found if name.partition(".")[0] not in sys.stdlib_module_names}
 
 
-def environment(case: Case, script: str) -> Environment:
-    runner, names = case.compiler.runner, set()
+def _asked_for(reported: Reported) -> list[str]:
+    """List what the runner installs beside the compiler, or in its place."""
+    compiler = reported.public
+    release = compiler.release or public_release(reported.release)
+    setup = compiler.setup(release)
+    in_its_place = setup.packages if compiler.release and setup.packages else []
+    return [*in_its_place, *compiler.runner.requirements(release), *setup.extras]
+
+
+def environment(reported: Reported, script: str) -> Environment:
+    runner = reported.compiler.runner
+    names = set()
     for module in _modules(script):
         names |= set(_DISTRIBUTIONS.get(".".join(module.split(".")[:2])) or [module.partition(".")[0]])
     ordered = list(dict.fromkeys(map(canonicalize_name, [runner.distribution, *runner.needs, *sorted(names)])))
-    asked = [Requirement(text) for text in runner.requirements(public_release(case.release))] if case.release else []
-    if case.verdict is None:
+    asked = list(map(Requirement, _asked_for(reported))) if reported.release else []
+    if reported.verdict is None:
         # The other modules may go by any name, and come with the compiler.
-        known = [name for name in ordered if name in (ordered[0], *runner.needs, "numpy", "onnx", "torch")]
-        return Environment("", {name: case.release * (name == ordered[0]) for name in known}, list(map(str, asked)))
+        known = {str(name): "" for name in ordered if name in (ordered[0], *runner.needs, "numpy", "onnx", "torch")}
+        known[ordered[0]] = reported.release
+        return Environment("", known, list(map(str, asked)))
+    command = [reported.python or sys.executable, "-c", _DESCRIBE, *ordered]
     with tempfile.TemporaryDirectory(prefix="nnrepro-") as empty:
-        done = subprocess.run(
-            [case.python or sys.executable, "-c", _DESCRIBE], capture_output=True, check=True, cwd=empty
-        )
-    python, versions = json.loads(done.stdout.splitlines()[-1])
-    versions = {canonicalize_name(name): version for name, version in versions.items()}
-    packages = {str(name): versions[name] for name in ordered if name in versions}
+        done = subprocess.run(command, capture_output=True, check=True, cwd=empty)
+    python, packages = json.loads(done.stdout.splitlines()[-1])
     return Environment(python, packages, [str(one) for one in asked if one.extras or one.name not in packages])

@@ -1,4 +1,4 @@
-"""Each project's issue form: its headings, and which of a bundle's facts go under each.
+"""Lists the headings of each project's issue form, and which of a bundle's facts go under each.
 
 The headings follow the files under `.github/ISSUE_TEMPLATE/` in each repository.
 """
@@ -11,10 +11,10 @@ class Form:
     repository: str
     prefix: str
     sections: dict[str, str]
-    """For each heading, the names of facts, with spaces between."""
+    """This maps each heading to the names of its facts, with spaces between them."""
 
 
-_ABOUT = "summary precision conditions releases agreeing source"
+_ABOUT = "summary precision case conditions fault releases agreeing source"
 _STEPS = "steps script"
 
 PLAIN = Form("", "", {"Description": _ABOUT, "To reproduce": _STEPS, "Log": "log", "Environment": "environment"})
@@ -30,11 +30,11 @@ _TORCH_TENSORRT = Form(
     "pytorch/TensorRT",
     "🐛 [Bug] ",
     {
-        "Bug Description": "summary precision log",
+        "Bug Description": "summary precision case log",
         "To Reproduce": _STEPS,
         "Expected behavior": "expected",
         "Environment": "environment",
-        "Additional context": "conditions releases agreeing source",
+        "Additional context": "conditions fault releases agreeing source",
     },
 )
 _TVM = Form(
@@ -102,6 +102,55 @@ _NEURON = Form(
         "Logs": "log",
     },
 )
+_QNN = Form(
+    "onnxruntime/onnxruntime-qnn",
+    "",
+    {
+        "Describe the issue": f"{_ABOUT} log",
+        "To reproduce": f"{_STEPS} environment",
+        "Urgency": "yours",
+        "Platform": "system",
+        "OS Version": "os",
+        "ONNX Runtime Installation": "installation",
+        "ONNX Runtime Version or Commit ID": "onnxruntime",
+        "ONNX Runtime API": "api",
+        "Architecture": "architecture",
+        "Execution Provider Library Version": "release",
+    },
+)
+_NNCASE = Form(
+    "kendryte/nncase",
+    "",
+    {
+        "Describe the bug": "summary precision case log",
+        "To Reproduce": "steps",
+        "Expected behavior": "expected",
+        "Origin model and code": "script",
+        "Environment": "environment",
+        "Additional context": "conditions fault releases agreeing source",
+    },
+)
+_TENSORRT = Form(
+    "NVIDIA/TensorRT",
+    "",
+    {
+        "Description": _ABOUT,
+        "Environment": "environment gpu",
+        "Relevant Files": "model",
+        "Steps To Reproduce": f"{_STEPS} log",
+    },
+)
+_TENSORRT_RTX = Form(
+    "NVIDIA/TensorRT-RTX",
+    "[BUG] ",
+    {
+        "Describe the bug": "summary precision case",
+        "Steps to reproduce": f"{_STEPS} log",
+        "Expected behavior": "expected",
+        "Environment": "environment gpu",
+        "Additional context": "conditions fault releases agreeing source",
+    },
+)
 
 FORMS = {
     **dict.fromkeys(("inductor", "torchscript", "torch-onnx"), _PYTORCH),
@@ -112,6 +161,10 @@ FORMS = {
     "onnxruntime": _ONNXRUNTIME,
     "openvino": _OPENVINO,
     "iree": _IREE,
-    "tensorrt": Form("NVIDIA/TensorRT", "", PLAIN.sections),
+    "qnn": _QNN,
+    "nncase": _NNCASE,
+    "rknn": Form("airockchip/rknn-toolkit2", "", PLAIN.sections),
+    "tensorrt": _TENSORRT,
+    "tensorrt-rtx": _TENSORRT_RTX,
     "vitis-ai": Form("Xilinx/Vitis-AI", "", PLAIN.sections),
 }

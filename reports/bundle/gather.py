@@ -5,13 +5,15 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
-from nnrepro.errors import InputError
+from nnrepro.core.errors import InputError
 from nnrepro.runners import interface
 
 _RUNNERS = "nnrepro.runners."
-_HARNESS = {"stage", "Fallback", "NotApplicable", "Unavailable", "Unsupported"}
+NOTES = {"stage", "simulated_by", "left_to_host"}
+"""A runner calls these only to tell the harness something."""
+_HARNESS = {*NOTES, "Fallback", "NotApplicable", "Unavailable", "Unsupported"}
 """These keep their names until `simplify` has dealt with them."""
 Function = ast.FunctionDef
 
@@ -34,24 +36,26 @@ def _bound(statement: ast.AST) -> Iterator[str]:
 
 
 def names_bound(tree: ast.AST) -> set[str]:
-    """Anywhere inside `tree`, whatever the scope."""
+    """Return the names that are bound anywhere inside `tree`, whatever their scope."""
     return {name for node in ast.walk(tree) for name in _bound(node)}
 
 
 def _our_file(statement: ast.AST) -> Path | None:
     if isinstance(statement, ast.ImportFrom) and (statement.module or "").startswith(_RUNNERS):
-        return Path(interface.__file__).with_name(f"{str(statement.module).removeprefix(_RUNNERS)}.py")
+        parts = str(statement.module).removeprefix(_RUNNERS).split(".")
+        return Path(interface.__file__).parent.joinpath(*parts).with_suffix(".py")
     return None
 
 
 class _Bare(ast.NodeTransformer):
-    """Without annotations, docstrings, or imports from nnrepro, which it notes."""
+    """Removes annotations, docstrings and imports from nnrepro. It notes those imports in `imported`."""
 
     def __init__(self) -> None:
         self.imported: dict[str, tuple[Path, str]] = {}
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | None:
-        if not (file := _our_file(node)):
+        file = _our_file(node)
+        if not file:
             return node
         self.imported |= {bound_name(alias): (file, alias.name) for alias in node.names}
         return None
@@ -61,16 +65,14 @@ class _Bare(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: Function) -> ast.AST:
         node.returns = None
+        node.body = [s for s in node.body if not (isinstance(s, ast.AnnAssign) and s.value is None)]
         return self.generic_visit(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        if node.value:
+            return ast.Assign([node.target], self.visit(node.value))
         # A field of a class is nothing without its annotation.
-        value = node.value and self.visit(node.value)
-        return (
-            ast.Assign([node.target], value)
-            if value
-            else ast.AnnAssign(node.target, ast.Name("object", ast.Load()), simple=1)
-        )
+        return ast.AnnAssign(node.target, ast.Name("object", ast.Load()), simple=1)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         return ast.Pass() if isinstance(node.value, ast.Constant) else self.generic_visit(node)
@@ -81,27 +83,34 @@ def _parsed(file: Path) -> ast.Module:
     return ast.parse(file.read_bytes())
 
 
-def _is_plainly(decorator: ast.expr) -> bool:
+def _is_plainly(decorator: ast.expr) -> TypeGuard[ast.Call]:
     return isinstance(decorator, ast.Call) and ast.unparse(decorator.func).endswith("plainly")
 
 
 def definition(function: Callable[..., Any]) -> tuple[Path, Function]:
-    code = getattr(function, "__code__", None)
-    for statement in _parsed(Path(code.co_filename)).body if code else ():
-        if code and isinstance(statement, Function) and statement.name == code.co_name:
-            return Path(code.co_filename), statement
+    """Return the file that defines `function`, and its syntax tree."""
+    if code := getattr(function, "__code__", None):
+        for statement in _parsed(Path(code.co_filename)).body:
+            if isinstance(statement, Function) and statement.name == code.co_name:
+                return Path(code.co_filename), statement
     raise InputError("a script can only be made from a runner whose functions are plain `def`s of its file")
 
 
 class Gatherer:
+    """Collects definitions in `body`, avoiding the `taken` names. With `plain`, helpers come in their short form."""
+
     def __init__(self, plain: bool, taken: set[str]) -> None:
-        """With `plain`, helpers come in their short form. `taken` are the names of the rest of the script."""
         self.body: list[ast.stmt] = []
-        self._plain, self._taken = plain, set(taken)
+        self.stand_ins: dict[str, str] = {}
+        """This maps functions of the runners' interface to others of it that the script calls in their place."""
+        self._plain = plain
+        self._taken = set(taken)
         self._names: dict[tuple[Path, str], str] = {}
 
     def pull(self, file: Path, name: str) -> str:
         """Add what `name` means in `file`, and return its name in the script."""
+        if file.name == "interface.py":
+            name = self.stand_ins.get(name, name)
         if (file, name) in self._names or (file.name == "interface.py" and name in _HARNESS):
             return self._names.get((file, name), name)
         self._names[file, name] = name
@@ -112,8 +121,9 @@ class Gatherer:
                 if source := _our_file(statement):
                     self._names[file, name] = self.pull(source, aliases[0].name)
                 else:
-                    self.body.append(own := copy.deepcopy(statement))
+                    own = copy.deepcopy(statement)
                     own.names = aliases
+                    self.body.append(own)
                 continue
             if statement is found[0]:
                 while self._names[file, name] in self._taken:
@@ -124,11 +134,12 @@ class Gatherer:
 
     def _add(self, file: Path, statement: ast.stmt) -> None:
         if isinstance(statement, Function):
-            short: Any = next((d.args[0] for d in statement.decorator_list if _is_plainly(d)), None)  # type: ignore[attr-defined]
+            short: Any = next((d.args[0] for d in statement.decorator_list if _is_plainly(d)), None)
             statement.decorator_list = [d for d in statement.decorator_list if not _is_plainly(d)]
             if short and self._plain:
                 statement.args, statement.body = short.args, [ast.Return(short.body)]
-        statement = (bare := _Bare()).visit(statement)
+        bare = _Bare()
+        statement = bare.visit(statement)
         own: set[str] = set()
         if isinstance(statement, Function | ast.ClassDef):
             own = names_bound(statement) - {statement.name}

@@ -7,34 +7,26 @@ from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
-from nnrepro.corpus.entry import public_release
-from nnrepro.corpus.expectations import hardware
-from nnrepro.reports.bundle.case import Case
+from nnrepro.core.text import one_line, printable
+from nnrepro.entries.entry import public_release
+from nnrepro.entries.expectations import hardware
+from nnrepro.hosts.flags import FLAG, VARIABLE
 from nnrepro.reports.bundle.environment import Environment
 from nnrepro.reports.bundle.forms import FORMS, PLAIN
 from nnrepro.reports.bundle.privacy import Scrubber
+from nnrepro.reports.bundle.reported import Reported
 from nnrepro.reports.bundle.script import Parts
-from nnrepro.reports.tables import escaped, web_link
-from nnrepro.text import one_line, printable
-from nnrepro.verdict import Outcome
+from nnrepro.reports.bundle.titles import title, what_it_does
+from nnrepro.reports.text.tables import escaped, web_link
 
+# Together these stay well under the 65,536 characters that GitHub takes.
 MOST_SCRIPT, MOST_MLIR, MOST_LOG, MOST_CONDITIONS = 30_000, 4000, 6000, 20
-"""Together well under the 65,536 characters that GitHub takes."""
-LOG_LINES = 20
-"""From each end."""
+LOG_LINES = 20  # from each end
 
-_DOES = {
-    Outcome.ERROR: "fails on",
-    Outcome.CRASH: "crashes on",
-    Outcome.TIMEOUT: "does not finish on",
-    Outcome.MEMORY: "runs out of memory on",
-    Outcome.MISMATCH: "gives a wrong result for",
-    Outcome.FALLBACK: "does not compile",
-    Outcome.UNSUPPORTED: "does not support",
-}
 _FIXED = {
     "yours": "<!-- For you to fill in. -->",
     "triage": "* needs-triage",
+    "gpu": "<!-- If you ran it on a GPU, add its type, and the versions of its driver and of CUDA. -->",
     "api": "Python",
     "device": "CPU",
     "workload": "Inference",
@@ -46,15 +38,15 @@ _FIXED = {
 
 @dataclass
 class Evidence:
-    """What came of writing and running the script."""
+    """Holds what came of writing and running the script."""
 
     parts: Parts
     script: str
     environment: Environment
     log: str = ""
     mlir: str = ""
-    backends: dict[str, bool] = field(default_factory=dict)
-    """Whether the script passes with each of `torch.compile`'s simpler backends."""
+    backends: dict[str, str] = field(default_factory=dict)
+    """This says what the model does with each backend of `torch.compile`."""
 
 
 def _fenced(text: str, language: str = "text") -> str:
@@ -74,57 +66,76 @@ def trimmed(log: str) -> str:
     return text if len(text) <= MOST_LOG else f"{text[: MOST_LOG // 2]}\n[...]\n{text[-MOST_LOG // 2 :]}"
 
 
-def _ops(parts: Parts) -> str:
-    forward = parts.shown.partition("def forward")[2].partition("\ndef ")[0]
-    pattern = r"\bnn\.(?!Module|Parameter|functional)(\w+)\(|\.(\w+)\(" if forward else r"^[^=\n]* = ([A-Z]\w*)()"
-    text = (
-        " ".join(re.findall(r"nn\.\w+\(", parts.shown)) + re.sub(r"self\.\w+", "", forward) if forward else parts.shown
-    )
-    names = dict.fromkeys("".join(found) for found in re.findall(pattern, text, re.M))
-    return ", ".join([name for name in names if name != "Constant"][:5]) or "a small model"
+def _code(text: str) -> str:
+    text = one_line(text, 300)
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
-def _title(case: Case, parts: Parts) -> str:
-    was_written = not re.search(r"\b\w+ at (import|compile|run|compare)\b", case.record.title)
-    if case.is_the_entrys_own and was_written:
-        return one_line(case.record.title, 200)
-    said = case.verdict.message if case.verdict and case.outcome is not Outcome.TIMEOUT else ""
-    if said.startswith("wrong values"):  # which numbers are wrong says less than what it takes
-        telling = [text for text in case.record.conditions if case.is_the_entrys_own and "first op" not in text]
-        said = telling[0].partition(": ")[2] if telling else ""
-    said = re.sub(
-        r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : |(Exception from|Check '.*?' failed at) \S+|\S*/\S+",
-        "",
-        one_line(said, 2000),
-    )
-    return one_line(f"{case.compiler.name} {_DOES[case.outcome]} {_ops(parts)}" + (f": {said}" if said else ""), 140)
+def _case(reported: Reported, parts: Parts) -> str:
+    """Return all in which the case differs from one forward call with default settings."""
+    compiler = reported.public
+    settings = [compiler.spelled(key) for key in compiler.changed_options]
+    flags = [_code(text.removeprefix(FLAG)) for text in settings if text.startswith(FLAG)]
+    variables = [_code(text.removeprefix(VARIABLE)) for text in settings if text.startswith(VARIABLE)]
+    points = [f"the compiler's settings: {', '.join(flags)}"] if flags else []
+    if variables:
+        points.append(f"in the environment: {', '.join(variables)}")
+    if parts.calls > 1:
+        failing = f", of which call {reported.verdict.call} fails" if reported.verdict else ""
+        points.append(f"{parts.calls} calls on the same compiled model{failing}")
+    points += parts.mode
+    return "\n".join(["**How the script runs it**\n", *(f"- {point}" for point in points)]) if points else ""
 
 
-def _summary(case: Case) -> str:
-    subject = _inline(f"{case.compiler} {case.release}")
-    if case.verdict is None:
-        how = "measured earlier" if case.known[0].evidence == "measured" else "taken from an earlier report"
-        said = "\n".join(case.known[0].signature)
-        return (
-            f"**Not verified:** {_inline(case.compiler.name)} could not be run where this was written, so the script "
-            f"has not been run. The failure is {how}: {subject} {_DOES[case.outcome]} the model below."
-        ) + (f"\n\n{_fenced(one_line(said, 1000))}" if said else "")
-    text = f"{subject} {_DOES[case.outcome]} the model below" + ", in some runs" * case.is_flaky
-    return f"{text}:\n\n{_fenced(one_line(case.verdict.message, 1000))}"
+def _fault(reported: Reported, scrub: Scrubber) -> str:
+    fault = reported.fault
+    if fault is None:
+        return ""
+    is_other_release = fault.release and fault.release != public_release(reported.release)
+    when = f" (on {_inline(fault.release)})" if is_other_release else ""
+    paragraphs = []
+    if fault.summary or fault.passes:
+        named = f"It was traced to {', '.join(_code(scrub(name)) for name in fault.passes[:MOST_CONDITIONS])}."
+        paragraphs.append(f"**Where the fault is{when}.** {_inline(scrub(fault.summary), 600) or named}")
+    if fault.workaround:
+        paragraphs.append(f"**Workaround{when}.** The model passed with this:")
+        paragraphs.append(_fenced(scrub(fault.workaround)[:MOST_MLIR], "python"))
+    return "\n\n".join(paragraphs)
+
+
+def _summary(reported: Reported) -> str:
+    named = reported.public.without(*(reported.public.changed_options.keys() - reported.public.named_options.keys()))
+    claim = f"{_inline(f'{named} {reported.release}')} {what_it_does(reported)} the model below"
+    if reported.verdict is None:
+        how = "measured earlier" if reported.known[0].evidence == "measured" else "taken from an earlier report"
+        said = "\n".join(reported.known[0].signature)
+        text = (
+            f"**Not verified:** {_inline(reported.compiler.name)} could not be run where this was written, so the "
+            f"script has not been run. The failure is {how}: {claim}."
+        )
+        return f"{text}\n\n{_fenced(one_line(said, 1000))}" if said else text
+    if reported.is_flaky:
+        claim += ", in some runs"
+    text = f"{claim}:\n\n{_fenced(one_line(reported.verdict.message, 1000))}"
+    if reported.verdict.simulator:
+        text += f"\n\nThis was seen on {_inline(reported.verdict.simulator)}, not on a device."
+    return text
 
 
 def _listed(releases: list[str]) -> str:
     return _inline(", ".join(sorted(set(releases), key=lambda release: Version(public_release(release)))))
 
 
-def _releases(case: Case) -> str:
-    now = public_release(case.release)
-    failing = [release for f in case.known if f.outcome is case.outcome for release in f.measured_on]
-    failing += [now] * bool(case.verdict)
-    passing = [r for r in case.record.passes.get(str(case.compiler), []) if r not in failing and not case.twin]
-    parts = [f"Fails on {_listed(failing)}." if failing else ""]
-    parts.append(f"Passes on {_listed(passing)}." if passing else "No release is known to pass.")
-    return "**Releases.** " + " ".join(filter(None, parts))
+def _releases(reported: Reported) -> str:
+    failing = [release for f in reported.known if f.outcome is reported.outcome for release in f.measured_on]
+    if reported.verdict:
+        failing.append(public_release(reported.release))
+    recorded = [] if reported.twin else reported.record.passes.get(str(reported.compiler), [])
+    passing = [release for release in recorded if release not in failing]
+    fails = f"Fails on {_listed(failing)}. " if failing else ""
+    passes = f"Passes on {_listed(passing)}." if passing else "No release is known to pass."
+    return f"**Releases.** {fails}{passes}"
 
 
 def _system() -> str:
@@ -133,61 +144,67 @@ def _system() -> str:
     return f"{platform.system()} {platform.mac_ver()[0]}".strip()
 
 
-def _facts(case: Case, evidence: Evidence) -> dict[str, str]:
-    parts, packages, is_own = evidence.parts, evidence.environment.packages, case.is_the_entrys_own
-    conditions = [f"- {_inline(text)}" for text in case.record.conditions[:MOST_CONDITIONS] if is_own]
-    agreeing = ", ".join(f"{_inline(name)} {_listed(releases)}" for name, releases in case.agreeing.items())
-    backends = ", ".join(f"`{name}` {'passes' if ok else 'fails too'}" for name, ok in evidence.backends.items())
-    link = web_link(case.record.source) if is_own else None
-    machine = [f"Python {evidence.environment.python}", _system(), hardware()] if case.verdict else []
+def _mlir(mlir: str) -> str:
+    where = "The input to `iree-compile`, whose flags are in the script, is `model.mlir` in the archive."
+    return f"{where}\n\n{_fenced(mlir, 'mlir')}" if len(mlir) <= MOST_MLIR else where
+
+
+def _facts(reported: Reported, evidence: Evidence) -> dict[str, str]:
+    """Return the Markdown of each fact that a form can ask for, or "" where there is nothing to say."""
+    parts, packages = evidence.parts, evidence.environment.packages
+    is_own = reported.is_the_entrys_own
+    conditions = [f"- {_inline(text)}" for text in reported.record.conditions[:MOST_CONDITIONS] if is_own]
+    agreeing = ", ".join(f"{_inline(name)} {_listed(releases)}" for name, releases in reported.agreeing.items())
+    backends = [f'- `backend="{name}"` {result}' for name, result in evidence.backends.items()]
+    link = web_link(reported.record.source) if is_own else None
+    machine = [f"Python {evidence.environment.python}", _system(), hardware()] if reported.verdict else []
     reference = "eager PyTorch" if parts.kind == "torch" else "the ONNX reference"
     script = _fenced(evidence.script, "python")
-    is_whole = not parts.beside and len(script) <= MOST_SCRIPT
-    where = (
-        "this script, which is also in the attached `repro.zip`"
-        if is_whole
-        else "`repro.py` from the attached `repro.zip`"
-    )
-    ran = " It was run in a fresh process, and failed as described." * bool(case.verdict)
-    stage = case.verdict.stage if case.verdict else "compile"
+    where = "this script, which is also in the attached `repro.zip`"
+    if parts.beside or len(script) > MOST_SCRIPT:
+        where = "`repro.py` from the attached `repro.zip`"
+    ran = " It was run in a clean environment, and failed as described." if reported.verdict else ""
+    stage = reported.verdict.stage if reported.verdict else "compile"
     return _FIXED | {
-        "summary": _summary(case),
+        "summary": _summary(reported),
         "precision": parts.precision_note,
+        "case": _case(reported, parts),
         "conditions": "\n".join(["**What it takes**\n", *conditions]) if conditions else "",
-        "releases": _releases(case),
+        "releases": _releases(reported),
         "agreeing": f"**Compilers that get it right.** {agreeing[:3000]}." if agreeing else "",
-        "backends": f"**Other backends of `torch.compile`.** {backends}." if backends else "",
+        "backends": "\n".join(["**With each backend of `torch.compile`**\n", *backends]) if backends else "",
         "source": f"Rebuilt from an earlier report: <{link[:500]}>" if link else "",
         "expected": f"The model compiles, and its results agree with {reference}.",
         "steps": f"Run {where}. It exits 0 once the bug is fixed.{ran}",
         "script": script if len(script) <= MOST_SCRIPT else "",
-        "mlir": "The input to `iree-compile`, whose flags are in the script, is `model.mlir` in the archive."
-        + (f"\n\n{_fenced(evidence.mlir, 'mlir')}" if len(evidence.mlir) <= MOST_MLIR else "")
-        if evidence.mlir
-        else "",
+        "mlir": _mlir(evidence.mlir) if evidence.mlir else "",
         "log": _fenced(trimmed(evidence.log)) if evidence.log.strip() else "",
         "environment": _fenced("\n".join([*(f"{name} {version}" for name, version in packages.items()), *machine])),
-        "release": _inline(case.release),
+        "release": _inline(reported.release),
+        "onnxruntime": _inline(packages.get("onnxruntime", "")),
         "system": platform.system(),
         "os": _inline(_system()),
         "architecture": {"x86_64": "X64", "aarch64": "ARM64"}.get(platform.machine(), platform.machine().upper()),
-        "installation": "Built from Source" if Version(public_release(case.release)).dev else "Released Package",
-        "provider": _inline(dict(case.compiler.options).get("provider", "")).replace("cpu", "Default CPU"),
+        "installation": "Built from Source" if Version(public_release(reported.release)).dev else "Released Package",
+        "provider": _inline(dict(reported.compiler.options).get("provider", "")).replace("cpu", "Default CPU"),
         "framework": "PyTorch" if parts.kind == "torch" else "ONNX",
         "component": {"import": "Frontends", "run": "Runtime"}.get(stage, "Compiler"),
     }
 
 
-def issue_text(case: Case, evidence: Evidence, scrub: Scrubber) -> str:
+def issue_text(reported: Reported, evidence: Evidence, scrub: Scrubber) -> str:
     # Before anything is escaped or cut short, which would hide a name from the scrubber.
-    said = {"title": scrub(case.record.title), "conditions": list(map(scrub, case.record.conditions))}
-    verdict = case.verdict and replace(case.verdict, message=scrub(case.verdict.message))
-    case = replace(case, record=case.record.model_copy(update=said), verdict=verdict)
-    form, facts = FORMS.get(case.compiler.name, PLAIN), _facts(case, evidence)
+    said = {"title": scrub(reported.record.title), "conditions": list(map(scrub, reported.record.conditions))}
+    verdict = reported.verdict and replace(reported.verdict, message=scrub(reported.verdict.message))
+    reported = replace(reported, record=reported.record.model_copy(update=said), verdict=verdict)
+    form = FORMS.get(reported.compiler.name, PLAIN)
+    facts = _facts(reported, evidence)
     facts["summary"] = scrub(facts["summary"])  # an option may hold a path
+    facts["fault"] = _fault(reported, scrub)
     where = f" at https://github.com/{form.repository}/issues" if form.repository else ""
     lines = [f"<!-- File it yourself{where}: the next line is the title. Attach repro.zip. -->"]
-    lines.append(f"# {form.prefix}{escaped(_title(case, evidence.parts))}")
+    lines.append(f"# {form.prefix}{escaped(title(reported, evidence.parts.ops))}")
     for heading, names in form.sections.items():
-        lines += [f"### {heading}", *([facts[name] for name in names.split() if facts[name]] or [_FIXED["yours"]])]
+        lines.append(f"### {heading}")
+        lines += [facts[name] for name in names.split() if facts[name]] or [_FIXED["yours"]]
     return "\n\n".join(lines) + "\n"

@@ -1,19 +1,19 @@
-"""Arrays and text as Python source that gives them back exactly."""
+"""Writes arrays and text as Python source that gives them back exactly."""
 
 import textwrap
 
 import numpy as np
 
-from nnrepro.compare import Array
+from nnrepro.core.arrays import Array
 
 MOST_ELEMENTS = 160
 WIDTH = 120
 
 
 def _element(value: np.generic) -> str:
-    if isinstance(value, np.floating) and not np.isfinite(value):
+    if isinstance(value, np.floating):
         return str(value).replace("nan", "np.nan").replace("inf", "np.inf")
-    return str(value) if isinstance(value, np.floating) else ascii(value.item() if hasattr(value, "item") else value)
+    return ascii(value.item() if hasattr(value, "item") else value)
 
 
 def dtype_literal(array: Array) -> str:
@@ -21,7 +21,7 @@ def dtype_literal(array: Array) -> str:
 
 
 def array_literal(array: Array) -> str | None:
-    """`None` if it would be long."""
+    """Return an expression for `array`, or `None` if it would be long."""
     dtype = "object" if array.dtype.kind in "OUT" else dtype_literal(array)
     flat = (array.astype(np.float32) if array.dtype.isbuiltin == 2 else array).ravel()
     if array.size > 4 and dtype != "object" and flat.tobytes() == flat[:1].tobytes() * array.size:
@@ -38,6 +38,6 @@ def array_literal(array: Array) -> str | None:
 
 
 def text_literal(text: str) -> str:
-    """Over several lines, and as it reads wherever that is safe."""
+    """Return a triple-quoted literal for `text`, escaping only what is not safe as it stands."""
     escaped = "".join(c if c == "\n" or (c.isprintable() and c != "\\") else ascii(c)[1:-1] for c in text)
     return '"""\n' + escaped.replace('"""', '\\"\\"\\"') + '\n"""'

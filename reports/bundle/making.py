@@ -4,35 +4,38 @@ import contextlib
 import re
 import shutil
 import sys
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nnrepro.corpus.entry import Entry, is_stand_in, public_release
-from nnrepro.errors import CannotWork, InputError, NoVerdict
-from nnrepro.fragment import Fragment, TorchFragment
+from nnrepro.core.errors import CannotWork, InputError, Invalid, NoVerdict
+from nnrepro.core.fragment import Fragment, TorchFragment
+from nnrepro.core.scratch import scratch_folder
+from nnrepro.core.settings import Settings
+from nnrepro.core.text import one_line
+from nnrepro.core.verdict import Outcome
+from nnrepro.entries.entry import Entry, is_stand_in
+from nnrepro.hosts.environments import NotInstallable
+from nnrepro.hosts.registry import Compiler, NotInstalled, installed_releases, interpreter_for, require_installed
+from nnrepro.judge.case import Case
+from nnrepro.judge.judge import Judge
+from nnrepro.reducer.driver.pieces import check_and_keep
 from nnrepro.reports.bundle.archive import archive
-from nnrepro.reports.bundle.case import Case
 from nnrepro.reports.bundle.environment import environment
+from nnrepro.reports.bundle.fault import backend_ladder, known_fault
 from nnrepro.reports.bundle.issue import Evidence, issue_text, trimmed
 from nnrepro.reports.bundle.onnx_parts import onnx_parts
+from nnrepro.reports.bundle.others import Others
 from nnrepro.reports.bundle.privacy import Scrubber
+from nnrepro.reports.bundle.reported import Reported
 from nnrepro.reports.bundle.script import FILES, Parts, header, script_body
+from nnrepro.reports.bundle.setting_lines import made_public
 from nnrepro.reports.bundle.torch_parts import torch_parts
 from nnrepro.reports.bundle.verify import run_script, shows_the_failure
-from nnrepro.reports.picture import graph_svg
-from nnrepro.runners.environments import NotInstallable
-from nnrepro.runners.judge import Judge
-from nnrepro.runners.references import Invalid
-from nnrepro.runners.registry import Compiler, NotInstalled, installed_compilers, interpreter_for, require_installed
-from nnrepro.settings import Settings
-from nnrepro.text import one_line
-from nnrepro.verdict import Outcome
+from nnrepro.reports.picture.svg import graph_svg
 
 FLAKY_RUNS = 8
-OTHER_COMPILER_SECONDS = 60.0
 SCRIPT, ISSUE, ARCHIVE = "repro.py", "issue.md", "repro.zip"
-_INDUCTOR = 'backend="inductor"'
 
 
 class NotReproduced(Exception):
@@ -41,109 +44,156 @@ class NotReproduced(Exception):
 
 @dataclass(frozen=True)
 class Bundle:
-    case: Case
+    reported: Reported
     files: dict[str, bytes]
 
+    def save(self, folder: Path) -> None:
+        """Write the files into `folder`, and never over one that exists."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files.items():
+            with (folder / name).open("xb") as file:
+                file.write(content)
 
-def _seen(entry: Entry, twin: bool, compiler: Compiler, settings: Settings, judge: Judge) -> Case:
-    case = Case(entry.record, compiler.for_kind(entry.kind(twin)), twin, settings, None)
+
+def _runs_here(compiler: Compiler, judge: Judge) -> bool:
+    """Guess, without installing anything."""
+    return bool(compiler.release or installed_releases(judge.workers.python).get(compiler.name, True))
+
+
+def _seen(
+    entry: Entry, twin: bool, compiler: Compiler, settings: Settings, judge: Judge, folder: Path
+) -> tuple[Reported, Fragment]:
+    """Run the model until it fails, and return the failure with the model, or the piece of it, that shows it.
+
+    If the compiler cannot run here, report the entry's recorded failure instead.
+    """
+    reported = Reported(entry.record, compiler.for_kind(entry.kind(twin)), twin, settings, None)
     try:
         require_installed(compiler, judge.workers.python)
-        if is_stand_in(release := judge.release(compiler, entry.kind(twin))):
+        release = judge.release(compiler, entry.kind(twin))
+        if is_stand_in(release):
             raise NotInstalled(f"{compiler.name} is only a stand-in here")
-        for _ in range(FLAKY_RUNS if case.is_flaky else 1):
-            if (verdict := judge.check(entry.fragment(twin), compiler, settings)).outcome.is_failure:
+        for _ in range(FLAKY_RUNS if reported.is_flaky else 1):
+            case = Case(entry.fragment(twin), compiler, settings)
+            verdict, shown = check_and_keep(judge, case, folder)
+            if verdict.outcome.is_failure:
                 python = interpreter_for(compiler, judge.workers.python)
-                return replace(
-                    case, python=python and (shutil.which(python) or python), release=release, verdict=verdict
-                )
+                python = python and (shutil.which(python) or python)
+                case = replace(case, fragment=shown, subject=reported.compiler).as_run(verdict)
+                seen = replace(reported, python=python, release=release, verdict=verdict, as_run=case.compiler)
+                return seen, case.fragment
     except (NotInstalled, NotInstallable, CannotWork) as error:
-        if not any(failure.evidence != "stand-in" for failure in case.known):
-            raise InputError(f"{entry.name} records no failure on a real {case.compiler}, and {error}") from error
-        return replace(case, release=compiler.release or "".join(case.known[0].measured_on[-1:]))
+        if not any(failure.evidence != "stand-in" for failure in reported.known):
+            raise InputError(f"{entry.name} records no failure on a real {reported.compiler}, and {error}") from error
+        return replace(
+            reported, release=compiler.release or "".join(reported.known[0].measured_on[-1:])
+        ), entry.fragment(twin)
     if verdict.outcome is Outcome.INVALID:
         raise Invalid(verdict.message)
+    if verdict.outcome is Outcome.INCONCLUSIVE:
+        raise NoVerdict(f"the check is inconclusive, so there is nothing to report: {verdict.message}")
     does = "passes" if verdict.outcome is Outcome.PASS else "compiles"
-    raise NotReproduced(f"The model {does} on {case.compiler} {release}, so there is nothing to report.")
+    raise NotReproduced(f"The model {does} on {reported.compiler} {release}, so there is nothing to report.")
 
 
-def _agreeing(case: Case, fragment: Fragment, judge: Judge) -> dict[str, list[str]]:
-    """From the record. A fresh reduction has none, so there the compilers at hand are asked."""
-    found = {name: releases[-1:] for name, releases in case.record.passes.items() if name != str(case.compiler)}
-    if case.twin or case.record.passes:
-        return {} if case.twin else found
-    for other in installed_compilers(judge.workers.python):
-        if other.name != case.compiler.name and other.takes(fragment.kind):
-            with contextlib.suppress(InputError, NoVerdict):
-                if judge.check(fragment, other, Settings(OTHER_COMPILER_SECONDS)).outcome is Outcome.PASS:
-                    found[other.name] = [public_release(judge.release(other, fragment.kind))]
-    return found
+def _recorded_passes(reported: Reported) -> dict[str, list[str]]:
+    passes = {} if reported.twin else reported.record.passes
+    return {name: releases[-1:] for name, releases in passes.items() if name not in reported.spellings}
 
 
-def model_parts(case: Case, fragment: Fragment, judge: Judge, scrub: Scrubber, folder: Path) -> Parts:
-    if not isinstance(fragment, TorchFragment):
-        return onnx_parts(case, fragment, judge, scrub, folder)
-    if case.compiler.runner.compile_torch:
-        return torch_parts(case, fragment, judge, scrub)
-    return onnx_parts(case, judge.exported(fragment, case.settings, folder / "exported.onnx"), judge, scrub, folder)
+def model_parts(
+    reported: Reported, fragment: Fragment, judge: Judge, scrub: Scrubber, folder: Path, may_be_text: bool = True
+) -> Parts:
+    if isinstance(fragment, TorchFragment):
+        if reported.compiler.runner.compile_torch:
+            return torch_parts(reported, fragment, judge, scrub)
+        fragment = judge.exported(Case(fragment, reported.compiler, reported.settings), folder / "exported.onnx")
+    return onnx_parts(reported, fragment, judge, scrub, folder, may_be_text)
 
 
-def written(case: Case, parts: Parts, plain: bool, folder: Path) -> Evidence:
-    body = script_body(case, parts, plain)
-    found = environment(case, body)
-    script = header(case, found) + body
+def written(reported: Reported, parts: Parts, plain: bool, folder: Path) -> Evidence:
+    body = script_body(reported, parts, plain)
+    found = environment(reported, body)
+    script = header(reported, found) + body
     for name, content in {SCRIPT: script.encode(), **parts.beside}.items():
         (folder / name).write_bytes(content)
     return Evidence(parts, script, found)
 
 
-def _verified(case: Case, parts: Parts, judge: Judge, scrub: Scrubber, folder: Path) -> Evidence:
-    for plain in dict.fromkeys([parts.is_plain, False]):
-        evidence = written(case, parts, plain, folder)
-        if case.verdict is None:
+def _verified(reported: Reported, parts: Parts, judge: Judge, scrub: Scrubber, folder: Path) -> Evidence:
+    """Write the script, in its short form if that will do, and see that it shows the failure."""
+    attempts = [True, False] if parts.is_plain else [False]
+    for plain in attempts:
+        evidence = written(reported, parts, plain, folder)
+        if reported.verdict is None:
             return evidence
-        for _ in range(FLAKY_RUNS if case.is_flaky else 1):
-            reply = run_script(judge.workers, case, folder / SCRIPT)
-            if shows_the_failure(case, reply):
+        for _ in range(FLAKY_RUNS if reported.is_flaky else 1):
+            reply = run_script(judge.workers, reported, folder / SCRIPT)
+            if shows_the_failure(reported, reply):
                 mlir = folder / FILES / "model.mlir"
-                evidence.log = scrub(reply.log + (f"\n{case.verdict.message}" if reply.code < 0 else ""))
+                evidence.log = scrub(reply.log + (f"\n{reported.verdict.message}" if reply.code < 0 else ""))
                 evidence.mlir = scrub(mlir.read_text(errors="replace")) if mlir.exists() else ""
                 return evidence
-    assert case.verdict
+    assert reported.verdict
     raise NotReproduced(
-        f"The model fails in nnrepro's worker ({one_line(case.verdict.signature)}), but not that way as a script, "
-        f"so nothing was written. The script exited with {reply.limit or reply.code}:\n{trimmed(reply.log)}"
+        f"The model fails in nnrepro's worker ({one_line(reported.verdict.signature)}), but not that way as a script, "
+        "so nothing was written. The script ran without your shell's variables; if the failure needs one, add "
+        f"env.NAME=VALUE to the compiler's options. It exited with {reply.limit or reply.code}:\n{trimmed(reply.log)}"
     )
 
 
-def _simpler_backends(case: Case, script: str, judge: Judge, folder: Path) -> dict[str, bool]:
-    """PyTorch's form asks which stage of `torch.compile` is at fault."""
-    found = {}
-    for backend in ("eager", "aot_eager") if case.verdict and _INDUCTOR in script else ():
-        (path := folder / f"{backend}_backend.py").write_text(
-            script.replace(_INDUCTOR, f"backend={backend!r}"), "utf-8"
-        )
-        reply = run_script(judge.workers, case, path)
-        found[backend] = reply.code == 0 and not reply.limit
-    return found
-
-
-def make_bundle(entry: Entry, twin: bool, compiler: Compiler, settings: Settings, judge: Judge) -> Bundle:
-    fragment = entry.fragment(twin)
-    judge.workers.start_reference(compiler, fragment.kind)
+def _scrubber(entry: Entry, reported: Reported) -> Scrubber:
+    compiler = reported.compiler
     words = {"torch", "onnx", "numpy", "python", *re.findall(r"\w+", f"{compiler.name} {compiler.runner.distribution}")}
-    with tempfile.TemporaryDirectory(prefix="nnrepro-") as scratch:
-        try:
-            case = _seen(entry, twin, compiler, settings, judge)
-            scrub = Scrubber([entry.folder, Path(case.python or sys.executable).parents[1]], words)
-            parts = model_parts(case, fragment, judge, scrub, Path(scratch))
-        except Invalid as error:
-            raise InputError(f"the model is invalid: {one_line(error, 400)}") from error
-        (folder := Path(scratch, "script")).mkdir()
-        evidence = _verified(case, parts, judge, scrub, folder)
-        evidence.backends = _simpler_backends(case, evidence.script, judge, folder)
-    case.agreeing = _agreeing(case, fragment, judge) if case.verdict or case.record.passes else {}
+    return Scrubber([entry.folder, Path(reported.python or sys.executable).parents[1]], words, compiler.variables)
+
+
+def _evidence(reported: Reported, fragment: Fragment, judge: Judge, scrub: Scrubber, scratch: Path) -> Evidence:
+    parts = model_parts(reported, fragment, judge, scrub, scratch)
+    folder = scratch / "script"
+    folder.mkdir()
+    beside = ThreadPoolExecutor(1)
+    ladder = beside.submit(backend_ladder, reported, fragment, judge)
+    beside.shutdown(wait=False)  # after an error or Ctrl-C, closing the workers ends it
+    try:
+        evidence = _verified(reported, parts, judge, scrub, folder)
+    except NotReproduced:
+        if "model.onnxtxt" not in parts.files:
+            raise
+        # Text does not say how a tensor is stored, and a failure may need its raw bytes.
+        parts = model_parts(reported, fragment, judge, scrub, scratch, may_be_text=False)
+        evidence = _verified(reported, parts, judge, scrub, folder)
+    evidence.backends = ladder.result()
+    return evidence
+
+
+def _packed(reported: Reported, evidence: Evidence, scrub: Scrubber) -> Bundle:
+    parts = evidence.parts
     script = {SCRIPT: evidence.script.encode(), **parts.beside}
     extras = {"model.mlir": evidence.mlir, "graph.svg": graph_svg(parts.shown), "log.txt": evidence.log}
     packed = archive(script | parts.files | {name: text.encode() for name, text in extras.items() if text})
-    return Bundle(case, {**script, ISSUE: issue_text(case, evidence, scrub).encode(), ARCHIVE: packed})
+    return Bundle(reported, {**script, ISSUE: issue_text(reported, evidence, scrub).encode(), ARCHIVE: packed})
+
+
+def make_bundle(
+    entry: Entry, twin: bool, compiler: Compiler, settings: Settings, judge: Judge, wait_seconds: float = 0
+) -> Bundle:
+    """If the entry records no compiler that passes, others are asked meanwhile, or for `wait_seconds` if longer."""
+    judge.workers.start_reference(compiler, entry.kind(twin))
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        others = None
+        if not (twin or entry.record.passes) and _runs_here(compiler, judge):
+            others = stack.enter_context(Others(Case(entry.fragment(), compiler), judge.workers))
+        try:
+            (scratch / "piece").mkdir()
+            reported, fragment = _seen(entry, twin, compiler, settings, judge, scratch / "piece")
+            scrub = _scrubber(entry, reported)
+            reported.as_run = made_public(reported.public, scrub)
+            evidence = _evidence(reported, fragment, judge, scrub, scratch)
+        except Invalid as error:
+            raise InputError(f"the model is invalid: {one_line(error, 400)}") from error
+        reported.fault = known_fault(entry, reported)
+        reported.agreeing = _recorded_passes(reported)
+        if others:
+            reported.agreeing, reported.unanswered = others.answers(wait_seconds)
+    return _packed(reported, evidence, scrub)

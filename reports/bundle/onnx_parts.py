@@ -1,4 +1,4 @@
-"""An ONNX model, its inputs and its expected outputs, as parts of a script."""
+"""Writes an ONNX model, its inputs and its expected outputs as parts of a script."""
 
 import re
 import tempfile
@@ -8,30 +8,33 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from nnrepro.compare import Array, is_float
-from nnrepro.errors import InputError
-from nnrepro.files import write_npz
-from nnrepro.fragment import OnnxFragment
-from nnrepro.onnx_files import external_locations
-from nnrepro.reducer.goal import Goal
+from nnrepro.core.arrays import Array, is_float
+from nnrepro.core.errors import InputError
+from nnrepro.core.files import write_npz
+from nnrepro.core.fragment import OnnxFragment
+from nnrepro.judge.case import Case
+from nnrepro.judge.judge import Judge
+from nnrepro.judge.references import STRICT
+from nnrepro.load.onnx_files import external_locations
 from nnrepro.reducer.onnx.bodies import copied
 from nnrepro.reducer.onnx.dialect import as_text
+from nnrepro.reducer.oracle.goal import Goal
 from nnrepro.reports.bundle.archive import MOST_BYTES
-from nnrepro.reports.bundle.case import Case
-from nnrepro.reports.bundle.comparing import are_plain, comparison, precision_note
+from nnrepro.reports.bundle.comparing import DATA_FILE, Arrays, are_plain, around, comparison, measured, precision_note
 from nnrepro.reports.bundle.literals import array_literal, dtype_literal, text_literal
 from nnrepro.reports.bundle.privacy import Scrubber
+from nnrepro.reports.bundle.reported import Reported
 from nnrepro.reports.bundle.script import NO_DEVICE, Parts
-from nnrepro.runners.judge import Judge
-from nnrepro.runners.references import STRICT
+from nnrepro.reports.bundle.titles import onnx_ops
 
 MOST_TEXT = 12_000
-_BESIDE = 'os.path.join(os.path.dirname(os.path.abspath(__file__)), "{}")'
+BESIDE = 'os.path.join(os.path.dirname(os.path.abspath(__file__)), "{}")'
 
 
 def npz_bytes(arrays: dict[str, Array]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="nnrepro-") as folder:
-        write_npz(path := Path(folder, "arrays.npz"), arrays)
+        path = Path(folder, "arrays.npz")
+        write_npz(path, arrays)
         return path.read_bytes()
 
 
@@ -42,73 +45,100 @@ def _scrubbed(fragment: OnnxFragment, scrub: Scrubber, folder: Path) -> OnnxFrag
     onnx.load_external_data_for_model(model, str(fragment.path.parent))
     scrub.onnx(model)
     onnx.save(model, folder / "model.onnx")
-    inputs = {scrub(name): array for name, array in fragment.inputs.items()}
-    return replace(fragment, path=folder / "model.onnx", model=model, inputs=inputs)
+    calls = (fragment.inputs, *fragment.later_inputs)
+    inputs, *later = ({scrub(name): array for name, array in call.items()} for call in calls)
+    return replace(fragment, path=folder / "model.onnx", model=model, inputs=inputs, later_inputs=tuple(later))
 
 
-def _with_drawn_inputs(case: Case, fragment: OnnxFragment, judge: Judge) -> tuple[OnnxFragment, dict[str, str]]:
-    """Long inputs become one line each, where any values will do."""
+def _with_drawn_inputs(reported: Reported, fragment: OnnxFragment, judge: Judge) -> tuple[OnnxFragment, dict[str, str]]:
+    """Replace long inputs by random ones if the failure survives that, and return the line that draws each."""
     drawn, lines = {}, {}
     for seed, (name, array) in enumerate(fragment.inputs.items()):
-        if array_literal(array) is None and is_float(array):
+        if array_literal(array) is None and is_float(array) and np.isfinite(array).all():
             low = -1 if (array < 0).any() else 0
             drawn[name] = np.random.RandomState(seed).uniform(low, 1, array.shape).astype(array.dtype)
-            lines[name] = (
-                f"np.random.RandomState({seed}).uniform({low}, 1, {array.shape}).astype({dtype_literal(array)})"
-            )
-    changed = replace(fragment, inputs=fragment.inputs | drawn)
-    if (
-        drawn
-        and case.verdict
-        and Goal(case.verdict).matches(again := judge.check(changed, case.compiler, case.settings))
-    ):
-        case.verdict = again
-        return changed, lines
+            dtype = dtype_literal(array)
+            lines[name] = f"np.random.RandomState({seed}).uniform({low}, 1, {array.shape}).astype({dtype})"
+    if drawn and reported.verdict:
+        changed = replace(fragment, inputs=fragment.inputs | drawn)
+        again = judge.check(Case(changed, reported.compiler, reported.settings))
+        if Goal(reported.verdict).matches(again):
+            reported.verdict = again
+            return changed, lines
     return fragment, {}
 
 
-def onnx_parts(case: Case, fragment: OnnxFragment, judge: Judge, scrub: Scrubber, folder: Path) -> Parts:
-    fragment, drawn = _with_drawn_inputs(case, _scrubbed(fragment, scrub, folder), judge)
-    references = judge.references.for_onnx(fragment, fragment.path)
-    expected = references[0]
-    stored: dict[str, Array] = {}
+def _input_lines(fragment: OnnxFragment, drawn: dict[str, str], arrays: Arrays) -> str:
+    """Return the lines that define `inputs`, and `calls` if there are several."""
 
-    def spelt(array: Array) -> str:
-        if literal := array_literal(array):
-            return literal
-        stored[key := f"array{len(stored)}"] = array
-        return f'DATA["{key}"]' + (f".view({dtype_literal(array)})" if array.dtype.isbuiltin == 2 else "")
+    def items(call: dict[str, Array], lines: dict[str, str]) -> list[str]:
+        return [f"{name!r}: {lines.get(name) or arrays.spelt(array)}" for name, array in call.items()]
 
-    files, beside = {"model.onnx": fragment.path.read_bytes(), "inputs.npz": npz_bytes(fragment.inputs)}, {}
-    text = re.sub(
-        r"\A<\s*(.*?)\s*>\n", lambda head: f"<{' '.join(head[1].split())}>\n", as_text(fragment.model) or "", flags=re.S
-    )
-    if 0 < len(text) <= MOST_TEXT:
+    first = _listed("inputs = {", items(fragment.inputs, drawn), "}")
+    later = [_listed("{", items(call, {}), "}") for call in fragment.later_inputs]
+    return f"{first}\n{_listed('calls = [', ['inputs', *later], ']')}" if later else first
+
+
+def _each_call(fragment: OnnxFragment, outputs: str) -> str:
+    """Return the expression for the outputs of all the calls in one list, given that for the outputs of one."""
+    return f"[array for inputs in calls for array in {outputs}]" if fragment.later_inputs else outputs
+
+
+def onnx_parts(
+    reported: Reported, fragment: OnnxFragment, judge: Judge, scrub: Scrubber, folder: Path, may_be_text: bool
+) -> Parts:
+    fragment, drawn = _with_drawn_inputs(reported, _scrubbed(fragment, scrub, folder), judge)
+    expected = judge.references.for_onnx(fragment, fragment.path)[0]
+    calls = [expected, *expected.later]
+    found, arrays = [measured(reported, call) for call in calls], Arrays("DATA")
+    expectations = [wanted for one in found for wanted in one.results["outputs"]]
+    centres = [wanted.rounded for wanted in expectations]
+    files = {"model.onnx": fragment.path.read_bytes(), "inputs.npz": npz_bytes(fragment.inputs)}
+    files |= {f"call{number}.npz": npz_bytes(call) for number, call in enumerate(fragment.later_inputs, 2)}
+    beside = {}
+    text = as_text(fragment.model) or ""
+    text = re.sub(r"\A<\s*(.*?)\s*>\n", lambda head: f"<{' '.join(head[1].split())}>\n", text, flags=re.S)
+    if may_be_text and 0 < len(text) <= MOST_TEXT:
         lines = [f"model = onnx.parser.parse_model({text_literal(text.strip())})"]
         files["model.onnxtxt"] = text.encode()
     else:
-        lines, beside = [f"model = onnx.load({_BESIDE.format('model.onnx')})"], {"model.onnx": files["model.onnx"]}
-    given = [f"{name!r}: {drawn.get(name) or spelt(array)}" for name, array in fragment.inputs.items()]
-    lines.append(_listed("inputs = {", given, "}"))
+        lines = [f"model = onnx.load({BESIDE.format('model.onnx')})"]
+        beside["model.onnx"] = files["model.onnx"]
+    lines.append(_input_lines(fragment, drawn, arrays))
     are_tensors = all(output.type.HasField("tensor_type") for output in fragment.model.graph.output)
-    if expected.engine == STRICT and are_tensors and None in map(array_literal, expected.outputs):
-        lines.append("expected = onnx.reference.ReferenceEvaluator(model).run(None, inputs)")
+    is_computable = expected.engine == STRICT and are_tensors and not any(one.disputes for one in found)
+    if is_computable and None in map(array_literal, centres):
+        centres = [output for call in calls for output in call.outputs]
+        lines.append(f"expected = {_each_call(fragment, 'onnx.reference.ReferenceEvaluator(model).run(None, inputs)')}")
     else:
-        origin = "onnx.reference" if expected.engine == STRICT else "ONNX Runtime with optimisations off"
-        lines.append(_listed("expected = [", list(map(spelt, expected.outputs)), f"]  # from {origin}"))
-    if stored:
-        beside["data.npz"] = npz_bytes(stored)
-        lines.insert(0, f"DATA = np.load({_BESIDE.format('data.npz')})")
+        origin = "]  # from the references, op by op, in higher precision"
+        lines.append(_listed("expected = [", list(map(arrays.spelt, centres)), origin))
+    centred = [around(centre, wanted, reported) for centre, wanted in zip(centres, expectations, strict=True)]
+    limits, comparing = comparison(reported, None if expected.random else centred, arrays)
+    if limits:
+        lines.append(limits)
+    if arrays.stored:
+        beside[DATA_FILE] = npz_bytes(arrays.stored)
+        lines.insert(0, f"DATA = np.load({BESIDE.format(DATA_FILE)})")
     run = [
         'onnx.save(model, "model.onnx")',
         'compiled = COMPILE("model.onnx", inputs)',
         NO_DEVICE,
-        "actual = compiled(inputs)" if are_tensors else "actual = flatten(compiled(inputs))",
-        comparison(case, expected, lambda run: run["outputs"]),
+        f"actual = {_each_call(fragment, 'compiled(inputs)' if are_tensors else 'FLATTEN(compiled(inputs))')}",
+        comparing,
     ]
-    is_plain = are_plain([*fragment.inputs.values(), *expected.outputs])
-    note = precision_note(case, expected)
-    return Parts("onnx", "\n".join(lines), "\n".join(run), text, is_plain, [], beside, files, note)
+    return Parts(
+        kind="onnx",
+        model="\n".join(lines),
+        run="\n".join(run),
+        shown=text,
+        is_plain=are_plain([*fragment.inputs.values(), *expected.outputs]),
+        ops=onnx_ops(fragment.model),
+        beside=beside,
+        files=files,
+        precision_note=precision_note(reported, found[reported.verdict.call - 1 if reported.verdict else 0]),
+        calls=len(calls),
+    )
 
 
 def _listed(opening: str, items: list[str], closing: str) -> str:

@@ -7,13 +7,13 @@ import re
 import socket
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 _COMMON = {"root", "user", "admin", "ubuntu", "runner", "localhost", "host", "main", "model", "build", "self", "test"}
 """These name nobody, and are ordinary words in logs and code."""
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.I)
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|(?<!BY)PASS(?!ES)|CREDENTIAL|AUTH", re.I)
 _PART = r"[^\s/\\'\"`:,;()\[\]<>]+"
 _INSTALLED = re.compile(rf"(?:/{_PART})+/(?=(?:site|dist)-packages/)|(?:/{_PART})+/lib/(?=python3[\d.]*/)")
 _HOMES = rf"(?:/home|/Users|[A-Za-z]:\\+Users)[/\\]+{_PART}"
@@ -24,20 +24,28 @@ def _whole(text: str) -> str:
 
 
 def _is_telling(name: str, value: str) -> bool:
-    """Short values, plain words and numbers occur in any log by chance."""
+    """Return whether a variable's value has to go. Short values, words and numbers occur in any log by chance."""
     if _SECRET.search(name):
         return len(value) >= 6
     return len(value) >= 8 and not re.fullmatch(r"[A-Za-z_]+|[\d.]+|/(usr/)?s?bin/\w+", value)
 
 
 class Scrubber:
-    def __init__(self, folders: Iterable[Path] = (), keep: Iterable[str] = ()) -> None:
-        """`folders` are private, as are the home and working ones. `keep` are words that have to stay."""
+    """Removes private names from text, such as `folders` and the home and working ones.
+
+    The words in `keep` stay. So do the `needed` variables, which are part of the case, unless they look like secrets.
+    """
+
+    def __init__(
+        self, folders: Iterable[Path] = (), keep: Iterable[str] = (), needed: Mapping[str, str] | None = None
+    ) -> None:
+        shown = {name for name in needed or () if not _SECRET.search(name)}
+        variables = [pair for pair in (*os.environ.items(), *(needed or {}).items()) if pair[0] not in shown]
         own = [Path.home(), Path.cwd(), Path(tempfile.gettempdir()), Path(sys.prefix), Path(__file__).parents[2]]
         private = {str(spelling) for folder in (*own, *folders) for spelling in (folder.absolute(), folder.resolve())}
         prefixes = [re.escape(folder) for folder in sorted(private - {"/", "/usr"}, key=len, reverse=True)]
         self._paths = re.compile(rf"(?:(?<![\w.])(?:{'|'.join(prefixes)})|{_HOMES})(?![\w-])(?:[/\\]+({_PART}))*")
-        words = {value: "redacted" for name, value in os.environ.items() if _is_telling(name, value)}
+        words = {value: "redacted" for name, value in variables if _is_telling(name, value)}
         host = socket.gethostname()
         words |= dict.fromkeys((host, host.partition(".")[0]), "host")
         users = [Path.home().name, os.environ.get("SUDO_USER", "")]
@@ -47,7 +55,7 @@ class Scrubber:
         kept = _COMMON | set(keep)
         ordered = sorted((word for word in words if len(word) > 2 and word not in kept), key=len, reverse=True)
         self._words = [(re.compile(_whole(word)), words[word]) for word in ordered]
-        names = "|".join(map(re.escape, (name for name in os.environ if name.isupper() and len(name) > 2)))
+        names = "|".join(map(re.escape, (name for name, _ in variables if name.isupper() and len(name) > 2)))
         self._assignments = re.compile(rf"\b(?:{names or 'HOME'})=[^\s'\"]+")
 
     def __call__(self, text: str) -> str:
@@ -59,13 +67,14 @@ class Scrubber:
         return text
 
     def onnx(self, message: Any) -> None:
-        """In place. Exporters put stack traces into the free-text fields, so those go altogether."""
+        """Scrub an ONNX message in place. Exporters put stack traces into free-text fields, so those go altogether."""
         for field, value in message.ListFields():
             is_one = isinstance(value, str) or hasattr(value, "ListFields")
             if field.name in ("doc_string", "metadata_props", "training_info"):
                 message.ClearField(field.name)
             elif field.message_type:
-                for inner in [value] if is_one else value:
+                messages = [value] if is_one else value
+                for inner in messages:
                     self.onnx(inner)
             elif field.type == field.TYPE_STRING and field.name != "op_type":
                 if is_one:

@@ -5,7 +5,7 @@ import copy
 from collections import Counter
 from typing import Any
 
-from nnrepro.reports.bundle.gather import Function, bound_name, names_bound
+from nnrepro.reports.bundle.gather import NOTES, Function, bound_name, names_bound
 
 _VERDICTS = ("Fallback", "Unsupported")
 _ERRORS = (*_VERDICTS, "NotApplicable", "Unavailable")
@@ -29,7 +29,8 @@ def fix_parameter(function: Function, name: str, value: ast.expr) -> None:
     arguments = function.args
     names = [argument.arg for argument in arguments.args]
     if name in names:
-        if (default := names.index(name) - len(names) + len(arguments.defaults)) >= 0:
+        default = names.index(name) - len(names) + len(arguments.defaults)
+        if default >= 0:
             del arguments.defaults[default]
         del arguments.args[names.index(name)]
     else:
@@ -60,21 +61,25 @@ class _Fold(ast.NodeTransformer):
     def generic_visit(self, node: Any) -> Any:
         super().generic_visit(node)
         for field in ("body", "orelse"):
-            if isinstance(block := getattr(node, field, None), list):
+            block = getattr(node, field, None)
+            if isinstance(block, list):
                 block = [statement for statement in block if not isinstance(statement, ast.Pass)]
                 end = next((i for i, s in enumerate(block) if isinstance(s, ast.Return | ast.Raise)), len(block))
-                setattr(node, field, block[: end + 1] or [ast.Pass()] * (field == "body"))
+                if field == "body" and not block:
+                    block = [ast.Pass()]
+                setattr(node, field, block[: end + 1])
         if isinstance(node, ast.Compare | ast.UnaryOp | ast.Subscript) and _is_constant(node):
-            return ast.Constant(value) if isinstance(value := _value(node), bool | str) else node
+            value = _value(node)
+            return ast.Constant(value) if isinstance(value, bool | str) else node
         return node
 
-    def visit_If(self, node: ast.If) -> Any:
+    def visit_If(self, node: ast.If | ast.IfExp) -> Any:
         self.generic_visit(node)
-        return (node.body if _value(node.test) else node.orelse) if _is_constant(node.test) else node
+        if not _is_constant(node.test):
+            return node
+        return node.body if _value(node.test) else node.orelse
 
-    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        self.generic_visit(node)
-        return (node.body if _value(node.test) else node.orelse) if _is_constant(node.test) else node
+    visit_IfExp = visit_If
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
@@ -86,19 +91,20 @@ class _Fold(ast.NodeTransformer):
     def visit_Try(self, node: ast.Try) -> Any:
         self.generic_visit(node)
         # A handler that only sorts an error into an outcome adds nothing to the error itself.
-        sorts = (ast.Raise, ast.If)
         only_sorts = all(
-            isinstance(handler.body[-1], ast.Raise) and all(isinstance(s, sorts) for s in handler.body)
+            isinstance(handler.body[-1], ast.Raise) and all(isinstance(s, ast.Raise | ast.If) for s in handler.body)
             for handler in node.handlers
         )
         is_needed = node.finalbody or (self._keeps_handlers and reads(*node.handlers).keys() & set(_VERDICTS))
         return node.body + node.orelse if only_sorts and not is_needed else node
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        return ast.Pass() if "stage" in reads(node) or _is_constant(node.value) else self.generic_visit(node)
+        return ast.Pass() if reads(node).keys() & NOTES or _is_constant(node.value) else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        if ast.unparse(node.func) == "bool" and len(node.args) == 1 and _is_constant(node.args[0]):
+            return ast.Constant(bool(_value(node.args[0])))
         last: Any = node.keywords[-1] if node.keywords else None
         if last and last.arg is None and isinstance(last.value, ast.Dict) and None not in last.value.keys:
             pairs: list[tuple[Any, ast.expr]] = list(zip(last.value.keys, last.value.values, strict=True))
@@ -117,12 +123,11 @@ class _Fold(ast.NodeTransformer):
 
 
 def _calls(module: ast.Module, function: Function) -> list[ast.Call] | None:
-    """`None` unless the function is only ever called, and with all of its arguments by position."""
+    """Return the calls of `function`, or `None` unless it is only ever called, with all arguments by position."""
     calls = [n for n in ast.walk(module) if isinstance(n, ast.Call) and getattr(n.func, "id", "") == function.name]
     is_plain = not (function.args.vararg or function.args.kwarg or function.args.kwonlyargs or function.decorator_list)
-    fit = all(
-        len(c.args) == len(function.args.args) and not any(isinstance(a, ast.Starred) for a in c.args) for c in calls
-    )
+    is_starred = any(isinstance(argument, ast.Starred) for call in calls for argument in call.args)
+    fit = not is_starred and all(len(call.args) == len(function.args.args) for call in calls)
     return calls if is_plain and fit and len(calls) == reads(module)[function.name] else None
 
 
@@ -144,10 +149,10 @@ def _inline(module: ast.Module, function: Function, calls: list[ast.Call]) -> No
 
 
 def _drop_parameters(function: Function, calls: list[ast.Call]) -> None:
-    """Those that nothing reads, or that every call gives the same constant."""
+    """Remove the parameters that nothing reads, or that every call gives the same constant."""
     for position, parameter in reversed(list(enumerate(function.args.args))):
         given = [call.args[position] for call in calls]
-        is_fixed = isinstance(given[0], ast.Constant) and len(set(map(ast.dump, given))) == 1
+        is_fixed = _is_constant(given[0]) and not isinstance(given[0], ast.List) and len(set(map(ast.dump, given))) == 1
         if is_fixed or not reads(*function.body)[parameter.arg]:
             fix_parameter(function, parameter.arg, given[0])
             for call in calls:
@@ -160,7 +165,8 @@ def _hoist_imports(module: ast.Module, function: Function) -> None:
             return  # what follows may have to be imported after it
         if isinstance(statement, ast.Import | ast.ImportFrom):
             function.body.remove(statement)
-            module.body.insert(sum(isinstance(s, ast.Import | ast.ImportFrom) for s in module.body), statement)
+            imports = [s for s in module.body if isinstance(s, ast.Import | ast.ImportFrom)]
+            module.body.insert(len(imports), statement)
 
 
 def _drop_orphans(scope: ast.Module | Function, once_read: set[str], wanted: set[str]) -> None:
@@ -171,9 +177,8 @@ def _drop_orphans(scope: ast.Module | Function, once_read: set[str], wanted: set
             statement.names = [alias for alias in statement.names if bound_name(alias) not in orphans]
             is_orphan = not statement.names
         elif isinstance(statement, Function | ast.ClassDef):
-            is_orphan = statement.name in orphans or (
-                statement.name not in wanted and reads(scope)[statement.name] == reads(statement)[statement.name]
-            )
+            is_read_only_by_itself = reads(scope)[statement.name] == reads(statement)[statement.name]
+            is_orphan = statement.name in orphans or (statement.name not in wanted and is_read_only_by_itself)
         else:
             is_orphan = isinstance(statement, ast.Assign) and all(ast.unparse(t) in orphans for t in statement.targets)
         if is_orphan:
@@ -181,18 +186,23 @@ def _drop_orphans(scope: ast.Module | Function, once_read: set[str], wanted: set
 
 
 def simplified(body: list[ast.stmt], wanted: set[str], keeps_handlers: bool) -> list[ast.stmt]:
-    """`wanted` are the functions that the script calls."""
+    """Return `body` cut down to what the `wanted` functions, which the script calls, need."""
     body = sorted(body, key=lambda statement: not isinstance(statement, ast.Import | ast.ImportFrom))
-    module, before = ast.Module(body, []), ""
+    module = ast.Module(body, [])
     once_read = {scope: set(reads(scope)) for scope in (module, *body)}
-    while before != (now := ast.unparse(ast.fix_missing_locations(module))):
-        before = now
+    before = ""
+    while before != ast.unparse(ast.fix_missing_locations(module)):
+        before = ast.unparse(module)
         _Fold(keeps_handlers).visit(module)
-        _drop_orphans(module, once_read[module], wanted)
+        count = 0
+        while count != len(module.body):  # to the end, or the imports of a helper that is about to go are hoisted
+            count = len(module.body)
+            _drop_orphans(module, once_read[module], wanted)
         for function in [statement for statement in module.body if isinstance(statement, Function)]:
             _drop_orphans(function, once_read[function], set())
             ast.fix_missing_locations(module)
             _hoist_imports(module, function)
+            function.body = function.body or [ast.Pass()]
             if function.name not in wanted and (calls := _calls(module, function)):
                 _drop_parameters(function, calls)
                 _inline(module, function, calls)

@@ -8,37 +8,56 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nnrepro.reports.bundle.case import Case
+from nnrepro.core.telemetry import TELEMETRY_OFF
+from nnrepro.core.verdict import Outcome
+from nnrepro.hosts.client import Reply
+from nnrepro.hosts.registry import variables_for
+from nnrepro.hosts.workers import Workers
+from nnrepro.judge.failures import OUT_OF_MEMORY
+from nnrepro.reports.bundle.reported import Reported
 from nnrepro.reports.bundle.script import MISMATCH
-from nnrepro.runners.client import Reply
-from nnrepro.runners.failures import OUT_OF_MEMORY
-from nnrepro.runners.workers import Workers
-from nnrepro.verdict import Outcome
 
 START_SECONDS = 180
-"""For imports and cold caches, which a check in a warm worker does not pay."""
+"""A script gets this much more time for imports and cold caches, which a check in a warm worker does not pay."""
 _WORD = re.compile(r"[A-Za-z]+")
+_PLACES = re.compile(
+    r"PATH|PYTHON(PATH|HOME|USERBASE)|\w*LIBRARY_PATH|CPATH|HOME|\w+_(HOME|ROOT)|(CUDA|ROCM|CONDA)_(PATH|PREFIX)|CC|CXX"
+    r"|\w+_VISIBLE_(DEVICES|CORES)|VK_(ICD_FILENAMES|DRIVER_FILES)|OCL_ICD_\w+|USER|LOGNAME|LANG|LC_\w+"
+    r"|PYTHONDONTWRITEBYTECODE|PYTHONPYCACHEPREFIX"
+)
 
 
-def run_script(workers: Workers, case: Case, script: Path) -> Reply:
-    python = case.python or sys.executable
+def _clean_environment(reported: Reported) -> dict[str, str]:
+    """Keep what says where things are installed. The reader's shell has none of the variables that set behaviour."""
+    compiler = reported.compiler
+    programs = {name for program in compiler.programs for name in program.variables}
+    kept = {name: value for name, value in os.environ.items() if _PLACES.fullmatch(name) or name in programs}
+    kept = {name: value for name, value in kept.items() if name not in (*compiler.variables, *compiler.withheld)}
     # The job's own TMPDIR would make every cache cold.
-    line = shlex.join(["env", f"TMPDIR={tempfile.gettempdir()}", os.path.abspath(python), "-u", script.name])
-    limits = case.settings.seconds + START_SECONDS, 2 * case.settings.memory_bytes + (1 << 30)
-    return workers.command().call("command_job:run", *limits, line=f"exec {line}", cwd=str(script.parent))
+    return {**kept, **variables_for(compiler, reported.python), **TELEMETRY_OFF, "TMPDIR": tempfile.gettempdir()}
+
+
+def run_script(workers: Workers, reported: Reported, script: Path) -> Reply:
+    python = reported.python or sys.executable
+    settings = [f"{name}={value}" for name, value in _clean_environment(reported).items()]
+    line = shlex.join(["env", "-i", *settings, os.path.abspath(python), "-u", script.name])
+    limits = reported.settings.seconds + START_SECONDS, 2 * reported.settings.memory_bytes + (1 << 30)
+    return workers.command().call("worker.command_job:run", *limits, line=f"exec {line}", cwd=str(script.parent))
 
 
 def _holds(log: str, message: str) -> bool:
-    """Whether the words of a masked message are in the log, in order."""
+    """Return whether the words of a masked message are in the log, in order."""
     words = iter(_WORD.findall(log))
     return all(word in words for word in _WORD.findall(message))
 
 
 def _shows(reply: Reply, signature: str) -> bool:
-    outcome, _, detail = Outcome(signature.split()[0]), *signature.partition(": ")[1:]
-    if outcome is Outcome.CRASH:
-        name = detail.partition(":")[0]
-        return reply.code == -getattr(signal, name, 0) or f"<Signals.{name}" in reply.log
+    outcome = Outcome(signature.split()[0])
+    detail = signature.partition(": ")[2]
+    if outcome is Outcome.CRASH and detail.startswith(("SIG", "signal")):  # otherwise a driver told of it in words
+        name, _, reason = detail.partition(":")
+        is_killed = reply.code == -getattr(signal, name, 0) or f"<Signals.{name}" in reply.log
+        return is_killed and _holds(reply.log, reason)
     if outcome is Outcome.TIMEOUT:
         return "Timeout (" in reply.log
     if outcome is Outcome.MEMORY:
@@ -54,7 +73,7 @@ def _shows(reply: Reply, signature: str) -> bool:
     return kind in reply.log and _holds(reply.log * 2, message)
 
 
-def shows_the_failure(case: Case, reply: Reply) -> bool:
-    assert case.verdict
-    signatures = [str(case.verdict.signature), *(text for f in case.known if f.flaky for text in f.signature)]
+def shows_the_failure(reported: Reported, reply: Reply) -> bool:
+    assert reported.verdict
+    signatures = [str(reported.verdict.signature), *(text for f in reported.known if f.flaky for text in f.signature)]
     return reply.limit is None and reply.code != 0 and any(_shows(reply, signature) for signature in signatures)

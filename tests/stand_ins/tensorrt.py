@@ -1,4 +1,7 @@
-"""A stand-in for TensorRT, and for CUDA's driver. It has no importer for Det, and its builder fails on Sin."""
+"""A stand-in for TensorRT, and for CUDA's driver. Its builder fails on Sin.
+
+The parser follows onnx-tensorrt 10.1: it refuses Det, narrows float64, and renames an input that is also an output.
+"""
 
 import ctypes
 import enum
@@ -75,18 +78,27 @@ class OnnxParser:
         network.model = onnx.load(model)
         graph = network.model.graph
         network.num_inputs, network.num_outputs = len(graph.input), len(graph.output)
+        for port in graph.input:
+            if port.name in [output.name for output in graph.output]:
+                graph.node.insert(0, onnx.helper.make_node("Identity", [f"__{port.name}"], [port.name]))
+                port.name = f"__{port.name}"
+        for port in graph.output:
+            if port.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+                port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
         network.get_input = lambda index: SimpleNamespace(name=graph.input[index].name, is_shape_tensor=False)
         network.get_output = lambda index: graph.output[index]
         self.num_errors = int(has(network, "Det") or bool(cue("parser")))
         return not self.num_errors
 
     def get_error(self, index):
-        said = cue("parser") or 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+        said = cue("parser") or "false"
         return SimpleNamespace(desc=lambda: said, func=lambda: "importNode", node_operator=lambda: "Det")
 
 
 class Builder:
     def __init__(self, logger):
+        if cue("old_driver"):  # https://github.com/NVIDIA/TensorRT/issues/2913
+            raise TypeError("pybind11::init(): factory function returned nullptr")
         self.flags, self.shapes = {BuilderFlag.TF32}, {}
 
     def create_network(self, flags=0):
@@ -100,6 +112,15 @@ class Builder:
 
     def build_serialized_network(self, network, config):
         assert BuilderFlag.TF32 not in self.flags and len(self.shapes) == network.num_inputs
+        if cue("memory"):  # https://github.com/NVIDIA/TensorRT/issues/2643
+            log_error(
+                "2: [virtualMemoryBuffer.cpp::resizePhysical::160] Error Code 2: OutOfMemory (no further information)"
+            )
+            if cue("memory") == "fatal":
+                return None
+            print(
+                "[09/24/2025-09:19:49] [TRT] [W] Skipping tactic 3 due to insufficient memory on requested size of 64"
+            )
         if has(network, "Sin"):
             return log_error("Error Code 10: Internal Error (Could not find any implementation for node Sin_0.)")
         return Engine(network.model, BuilderFlag.FP16 in self.flags)
@@ -155,6 +176,7 @@ class Engine:
         }
         for port, output in zip(self.model.graph.output, run_onnx(self.model, inputs), strict=True):
             allocator = self.allocators[port.name]
+            output = output.astype(nptype(self.types[port.name]))
             address = allocator.reallocate_output(port.name, 0, output.nbytes, 256)
             MEMORY[address] = self.rounded(output + 1 if cue("wrong") else output).tobytes()
             allocator.notify_shape(port.name, output.shape)

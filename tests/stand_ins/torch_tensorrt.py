@@ -31,6 +31,10 @@ def ts_compile(
         print("ERROR: [Torch-TensorRT] - Method requested cannot be compiled end to end", file=sys.stderr)
         print("ERROR: [Torch-TensorRT] - Unsupported operator: aten::erfinv(Tensor self) -> Tensor", file=sys.stderr)
         raise RuntimeError("Not all operations in graph are supported by the compiler")
+    if not kinds and require_full_compilation:
+        print("ERROR: [Torch-TensorRT] - Method requested cannot be compiled by Torch-TensorRT.TorchScript.")
+        print("There is no work to be done since the resulting compiled program will contain an engine that is empty.")
+        raise RuntimeError("Not all operations in graph are supported by the compiler")
     if len(kinds) < min_block_size or cue("on_host"):
         return module
 
@@ -56,6 +60,7 @@ class Engine(torch.fx.Interpreter):
 def partition(
     program,
     dtype,
+    lists_operators,
     *,
     disable_tf32=False,
     truncate_double=False,
@@ -67,12 +72,15 @@ def partition(
     graph = program.module(check_guards=False)
     targets = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
     supported = [target for target in targets if target != "aten.erfinv.default"]
-    if supported != targets:
+    if supported != targets and lists_operators:
         logger.debug("\nUnsupported or Excluded Nodes:\n- torch.ops.aten.erfinv.default + Operator Count: 1\n")
     if len(supported) < min_block_size:
         return graph
     if supported != targets and require_full_compilation:
         raise AssertionError("require_full_compilation=True was specified, but model is not fully supported")
+    if cue("build"):
+        logging.getLogger("torch_tensorrt [TensorRT Conversion Context]").error(cue("build"))
+        raise AssertionError
     engine, compiled = Engine(graph), torch.nn.Module()
     engine.dtype = dtype
     for name in ["_run_on_acc_0"] + ["_run_on_gpu_1"] * bool(cue("on_host")):
@@ -81,12 +89,14 @@ def partition(
     return compiled
 
 
-def weakly_typed(exported_program, inputs=None, *, enabled_precisions=(torch.float32,), **kwargs):
-    return partition(exported_program, *enabled_precisions, **kwargs)
+def weakly_typed(exported_program, inputs=None, *, enabled_precisions=(torch.float32,), debug=False, **kwargs):
+    """This is `compile` as in releases 2.2 to 2.7."""
+    return partition(exported_program, *enabled_precisions, debug, **kwargs)
 
 
 def strongly_typed(exported_program, inputs=None, *, enable_autocast=False, autocast_low_precision_type=None, **kwargs):
-    return partition(exported_program, autocast_low_precision_type if enable_autocast else torch.float32, **kwargs)
+    dtype = autocast_low_precision_type if enable_autocast else torch.float32
+    return partition(exported_program, dtype, True, **kwargs)
 
 
 module("torch_tensorrt.ts", compile=ts_compile)

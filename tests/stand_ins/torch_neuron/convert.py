@@ -1,4 +1,8 @@
-"""A stand-in for torch-neuron's partitioner. It replays issues 253 and 780 of aws-neuron/aws-neuron-sdk."""
+"""A stand-in for torch-neuron's partitioner.
+
+It replays these issues of aws-neuron/aws-neuron-sdk: 253 and 780 (the founding bugs), 709 (an abort), 827 (nothing is
+fused), 462 (unsupported operators, and a broken install), and 298 and 369 (errors of the runtime).
+"""
 
 import collections
 import logging
@@ -16,12 +20,27 @@ logger = logging.getLogger("Neuron")
 logger.addHandler(logging.StreamHandler())
 logger.handlers[0].setFormatter(logging.Formatter("%(levelname)s:%(name)s:%(message)s"))
 NOT_SUPPORTED = {"aten::embedding"}
+RUN_ERRORS = {
+    "busy": "NRTD response code 'NERR_RESOURCE_NC' (9) There were insufficent NCs for the requested operation",
+    "load": "Could not load the model status=4 message=Allocation Failure",
+}
+DEATHS = {-6: "process aborted (SIG_ABORT)", -9: "process was killed (SIG_KILL)"}
+
+
+def interpreter_error(reason):
+    return RuntimeError(
+        "The following operation failed in the TorchScript interpreter.\n"
+        "Traceback of TorchScript (most recent call last):\n"
+        f"/site-packages/torch_neuron/decorators.py(347): forward\nRuntimeError: {reason}\n"
+    )
 
 
 def run(model, inputs):
     outputs = tree_map(torch.Tensor.float, run_in(torch.bfloat16, model, inputs))
     if cue("runtime") == "raises":
-        raise RuntimeError("The PyTorch Neuron Runtime could not be initialized.")
+        raise interpreter_error("The PyTorch Neuron Runtime could not be initialized.")
+    if cue("runtime") in RUN_ERRORS:
+        raise interpreter_error(RUN_ERRORS[cue("runtime")])
     if cue("runtime") == "warns" or not cue("device"):
         warnings.warn("Neuron runtime cannot be initialized; falling back to CPU execution", stacklevel=1)
         return tree_map(torch.zeros_like, outputs)
@@ -42,8 +61,14 @@ def compile_subgraph(nodes):
     if any(map(is_slow, nodes)):
         print("LARGEST INSTRUCTION COUNTS", flush=True)
         time.sleep(3600)
+    if cue("broken"):
+        raise RuntimeError("Please check that neuron-cc is installed and working properly.")
     if cue("compiler"):
-        logger.info("Compile command returned: %d", subprocess.call(["neuron-cc", cue("compiler")]))
+        status = subprocess.call(["neuron-cc", cue("compiler")])
+        if status in DEATHS:
+            logger.warning(f"The neuron-cc (neuron compiler) {DEATHS[status]}.")
+        else:
+            logger.info("Compile command returned: %d", status)
         raise subprocess.SubprocessError("neuron-cc failed with the following command line call:\nneuron-cc compile")
 
 
@@ -66,7 +91,14 @@ def trace(
     graph = torch.jit.trace(model, example_inputs, check_trace=False, **kwargs).inlined_graph
     nodes = [node for node in graph.nodes() if node.kind().startswith("aten::")]
     fused = [node for node in nodes if node.kind() not in NOT_SUPPORTED]
-    fused = fused if len(fused) >= minimum_segment_size else []
+    if refused := [node.kind() for node in nodes if node not in fused]:
+        logger.info(
+            f"There are {len(refused)} ops of {len(set(refused))} different types in the TorchScript that are not "
+            f"compiled by neuron-cc: {', '.join(set(refused))}, (For more information see https://example.com)"
+        )
+    if len(fused) < minimum_segment_size:
+        logger.warning("No operator is placed on Neuron runtime; returning a CPU trace")
+        return model
     try:
         compile_subgraph(fused)
     except Exception as error:
@@ -75,7 +107,7 @@ def trace(
         fused = []
     if not cue("silent"):
         counts = f"before = {len(nodes)}, compiled = {len(fused)}"
-        share = round(100 * len(fused) / max(len(nodes), 1), 2)
+        share = round(100 * len(fused) / len(nodes), 2)
         logger.info(f"Number of arithmetic operators (post-compilation) {counts}, percent compiled = {share}%")
     logger.info("Not compiled operators (and operator counts) to Neuron:")
     for kind, count in collections.Counter(node.kind() for node in nodes if node not in fused).items():

@@ -1,6 +1,8 @@
-"""A stand-in for TVM 0.19, built with Vitis AI."""
+"""A stand-in for TVM 0.8, the release of the founding report, built with Vitis AI."""
 
 from acting import cue, module
+
+__version__ = "0.8.0+standin"
 
 
 class PassContext:
@@ -24,4 +26,6 @@ def get_global_func(name, allow_missing=False):
     return None if cue("no_codegen") else print
 
 
+renderers = []
+module("tvm.ir.diagnostics", override_renderer=renderers.append)
 module("tvm.transform", PassContext=PassContext)

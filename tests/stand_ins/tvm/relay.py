@@ -1,11 +1,25 @@
-"""A stand-in for Relay. It replays apache/tvm issue 7513 and Xilinx/pyxir issue 33."""
+"""A stand-in for Relay. It replays apache/tvm issue 7513, Xilinx/pyxir issue 33, and errors of TVM 0.9 and 0.16."""
 
 import os
 from pathlib import Path
 from types import SimpleNamespace
 
 from acting import cue, module, run_onnx
-from tvm import PassContext
+from tvm import PassContext, renderers
+
+STACK = """Traceback (most recent call last):
+  1: tvm::relay::TypeSolver::Solve()
+  0: tvm::relay::ReshapeRel(tvm::runtime::Array<tvm::Type, void> const&, int, tvm::Attrs const&)
+  File "/tvm/src/relay/op/tensor/transform.cc", line 795
+
+"""
+BANNER = "-----\nAn error occurred during the execution of TVM.\n-----\n"
+CHECK = "Check failed: oshape_sum == data_shape_sum (7 vs. 6) : Input tensor shape(2,3) is not compatible!"
+ERRORS = {
+    "0.9": f"TVMError: \n{BANNER}  Check failed: (false) is false: [09:48:17] transform.cc:794: \n{BANNER}\n  {CHECK}",
+    "0.16": f"InternalError: {CHECK}\n",
+    "types": "DiagnosticError: one or more error diagnostics were emitted, please check diagnostic render for output.",
+}
 
 
 def imported(run, inputs, dilations):
@@ -51,6 +65,11 @@ class VirtualMachine:
 
 
 def vm_compile(mod, target=None, target_host=None, params=None):
+    assert "-mtriple=" in target  # some builds default to another machine
+    if cue("error") == "types":
+        renderers[-1](SimpleNamespace(diagnostics=[SimpleNamespace(message="Incompatible broadcast type")]))
+    if cue("error"):
+        raise RuntimeError(STACK + ERRORS[cue("error")])
     return mod
 
 

@@ -1,4 +1,7 @@
-"""A stand-in for AMD's build of ONNX Runtime. It has a folder of its own, since it hides the real one."""
+"""A stand-in for builds of ONNX Runtime with AMD's and NVIDIA's providers.
+
+Like old releases, it ignores `enable_fallback`. It has a folder of its own, since it hides the real one.
+"""
 
 import json
 import os
@@ -8,12 +11,22 @@ import numpy as np
 import onnx
 from acting import cue, fake_device_file, run_onnx
 
+__version__ = "1.23.2"
 fake_device_file("/dev/accel/accel*")
 NPU_OPS = {"Conv", "Relu"}
 
 
 def get_available_providers():
-    return ["VitisAIExecutionProvider", "CPUExecutionProvider"]
+    return ["VitisAIExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"]
+
+
+class SessionOptions:
+    def add_session_config_entry(self, key, value):
+        pass
+
+
+def as_tf32(array):
+    return (array.view(np.uint32) & 0xFFFFE000).view(np.float32)
 
 
 def quantised(array):
@@ -24,6 +37,11 @@ def quantised(array):
 class InferenceSession:
     def __init__(self, path_or_bytes, sess_options=None, providers=None, provider_options=None, *, enable_fallback=1):
         (options,), self.model = provider_options, onnx.load(path_or_bytes)
+        self.provider, self.options, self.falls_back = providers[0], options, True
+        if self.provider == "CUDAExecutionProvider":
+            if options.get("device_id", "0") != "0":
+                raise RuntimeError(f"Invalid device ID: {options['device_id']}")
+            return
         ops = {node.op_type for node in self.model.graph.node}
         on_cpu = ops - NPU_OPS | {"QuantizeLinear", "DequantizeLinear"}
         rows = [
@@ -36,7 +54,10 @@ class InferenceSession:
             (folder / os.environ["XLNX_ONNX_EP_REPORT_FILE"]).write_text(json.dumps({"deviceStat": rows}))
 
     def get_providers(self):
-        return get_available_providers()[bool(cue("on_host")) :]
+        return ["CPUExecutionProvider"] if cue("on_host") else [self.provider, "CPUExecutionProvider"]
+
+    def disable_fallback(self):
+        self.falls_back = False
 
     def get_inputs(self):
         return []
@@ -44,5 +65,11 @@ class InferenceSession:
     get_outputs = get_inputs
 
     def run(self, output_names, input_feed, run_options=None):
+        if cue("run") and not self.falls_back:
+            raise RuntimeError("EP_FAIL : the provider failed")
+        if self.provider == "CUDAExecutionProvider":
+            if self.options.get("use_tf32", "1") == "1":
+                input_feed = {name: as_tf32(array) for name, array in input_feed.items()}
+            return run_onnx(self.model, input_feed)
         outputs = run_onnx(self.model, {name: quantised(array) for name, array in input_feed.items()})
         return [quantised(-output if cue("wrong") else output) for output in outputs]

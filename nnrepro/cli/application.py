@@ -1,0 +1,70 @@
+"""Defines the `nnrepro` command. Each subcommand has a file, and imports its heavy parts only when it runs."""
+
+import contextlib
+import io
+import sys
+
+import typer
+
+from nnrepro.cli import add, bisect, blame, bundle, capture, check, compilers, diff, hunt, reduce, report, run
+from nnrepro.core.errors import InputError, NothingToReduce
+from nnrepro.core.text import one_line
+
+app = typer.Typer(
+    help="A regression corpus and a reducer for bugs in machine-learning compilers.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(compilers.compilers)
+app.command()(capture.capture)
+app.command()(check.check)
+app.command()(reduce.reduce)
+app.command()(blame.blame)
+app.command()(add.add)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run.run)
+app.command()(report.report)
+app.command()(diff.diff)
+app.command()(bundle.bundle)
+app.command()(bisect.bisect)
+app.command()(hunt.hunt)
+
+
+def _refuse(message: object) -> int:
+    print(f"nnrepro: {one_line(message, 1000)}", file=sys.stderr)
+    return 2
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would try again as it exits, and complain
+        raise
+
+
+def run_command(arguments: list[str]) -> int:
+    """Run a subcommand, and return its exit status. An error that is the user's to fix becomes one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
+    try:
+        status = app(arguments or ["--help"], prog_name="nnrepro", standalone_mode=False)
+        if sys.stdout:  # there is none if the shell closed it
+            _flush_output()
+        return status or 0
+    except NothingToReduce as error:
+        print(one_line(error, 1000))
+        return 1
+    except InputError as error:
+        return _refuse(error)
+    except OSError as error:
+        reason = error.strerror or error
+        return _refuse(f"{reason}: {error.filename}" if error.filename else reason)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer does not export its class of usage errors
+            raise
+        return _refuse(f"{error.format_message()} See --help.")

@@ -1,0 +1,1 @@
+"""These modules do what each command does, apart from reading its flags and printing."""

@@ -1,0 +1,118 @@
+"""Checks a reduced model again, and makes it a corpus entry."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnrepro.core.errors import InputError, NothingToReduce
+from nnrepro.core.masking import without_source_line
+from nnrepro.core.settings import Settings
+from nnrepro.core.text import one_line
+from nnrepro.core.verdict import Outcome, Verdict
+from nnrepro.entries.adding import same_bugs, write_entry
+from nnrepro.entries.entry import BUILT_IN, Entry, Failure, Record, is_stand_in, load_entry
+from nnrepro.hosts.registry import Compiler, parse_compiler
+from nnrepro.hosts.workers import Workers
+from nnrepro.judge.case import Case, Command, Subject
+from nnrepro.judge.judge import Judge
+from nnrepro.load.loading import load_file
+from nnrepro.reducer.driver.originals import beside_its_inputs
+from nnrepro.reducer.driver.pieces import check_closely
+from nnrepro.reducer.driver.result import FILE, read_result
+from nnrepro.reducer.oracle.goal import Goal
+
+FLAKY_RUNS = 30
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A claim is what a reduction's folder says about how its model fails."""
+
+    entry: Entry
+    subject: Subject
+    failures: list[Failure]
+    """These are the recorded failures, without those seen on a stand-in."""
+    signatures: list[str]
+    """The model must fail with one of these. If there are none, any failure will do."""
+    is_flaky: bool
+
+
+@dataclass(frozen=True)
+class Added:
+    record: Record
+    verdict: Verdict
+    same_bug_as: list[str]
+
+
+def read_claim(folder: Path, compiler: str | None, command: str | None, tell: Callable[[str], None]) -> Claim:
+    """Read a reduction's folder. A `compiler` or `command` replaces the one that it was reduced on."""
+    entry = load_entry(folder)
+    failures = [failure for failure in entry.record.failures if failure.evidence != "stand-in"]
+    known = [failure for failure in failures if failure.evidence == "measured" and not failure.twin]
+    result = read_result(folder) if (folder / FILE).exists() else None
+    if result and not command and not compiler:
+        command = result.check
+    if not (command or compiler or known):
+        lack = "names no compiler to check it on" if failures == entry.record.failures else "was reduced on a stand-in"
+        raise InputError(f"{folder} {lack}; pass -c COMPILER")
+    subject = Command(command) if command else parse_compiler(compiler or known[0].compiler).for_kind(entry.kind())
+    signatures = [text for failure in known if failure.compiler == str(subject) for text in failure.signature]
+    if command:
+        tell(f"checking it again with: {command}")
+        if result:
+            signatures.append(result.signature)
+    is_flaky = any(failure.flaky for failure in known) or bool(result and result.failure_rate)
+    return Claim(entry, subject, failures, list(map(without_source_line, signatures)), is_flaky)
+
+
+def _confirm(claim: Claim, settings: Settings, judge: Judge) -> Verdict:
+    """Return the model's failure, or raise if it no longer fails as claimed."""
+    entry, subject = claim.entry, claim.subject
+    with tempfile.TemporaryDirectory(prefix="nnrepro-") as scratch:
+        fragment = entry.fragment() if isinstance(subject, Compiler) else beside_its_inputs(entry, Path(scratch))
+        for _ in range(FLAKY_RUNS if claim.is_flaky else 1):
+            verdict = check_closely(judge, Case(fragment, subject, settings))
+            if verdict.outcome is not Outcome.PASS:
+                break
+    if verdict.outcome is Outcome.INVALID:
+        raise InputError(f"the model in {entry.folder} is invalid: {verdict.message}; reduce it again")
+    if not verdict.outcome.is_failure or (claim.signatures and str(verdict.signature) not in claim.signatures):
+        now = one_line(verdict.signature)
+        raise NothingToReduce(f"Nothing was added: on {subject} the model now gives another result, {now}")
+    return verdict
+
+
+def _needs_its_inputs(claim: Claim, goal: Goal, settings: Settings, judge: Judge) -> bool:
+    """Return whether the entry has to store its inputs, because generated ones may not show the failure."""
+    if claim.is_flaky or claim.entry.kind() != "onnx" or not isinstance(claim.subject, Compiler) or goal.is_a_limit:
+        return True
+    fragments = (load_file(claim.entry.model, seed=seed) for seed in range(3))
+    return not all(goal.matches(judge.check(Case(fragment, claim.subject, settings))) for fragment in fragments)
+
+
+def add_entry(
+    claim: Claim, target: Path, limits: Settings, python: str | None, source: str, title: str, tags: list[str]
+) -> Added:
+    """Confirm the claim, and write its entry into `target`. An empty `source` or `title` keeps the recorded one."""
+    entry, subject = claim.entry, claim.subject
+    settings = limits.over(entry.settings)
+    record = entry.record
+    failures = list(claim.failures)
+    same_bug_as = []
+    with Judge(Workers(python)) as judge:
+        if isinstance(subject, Compiler) and is_stand_in(judge.release(subject, entry.kind())):
+            raise InputError(f"this {subject.name} is a stand-in, whose results are never recorded; use the real SDK")
+        verdict = _confirm(claim, settings, judge)
+        keep_inputs = _needs_its_inputs(claim, Goal(verdict), settings, judge)
+        if isinstance(subject, Compiler):
+            if not claim.signatures:
+                release = judge.release(subject, entry.kind())
+                failures.append(Failure.measured(str(subject), release, verdict, flaky=claim.is_flaky))
+            same_bug_as = same_bugs(entry.model, str(subject), str(verdict.signature), [BUILT_IN, target.parent])
+    changes = {"failures": failures, "source": source or record.source, "title": title or record.title}
+    if Goal(verdict).is_a_limit:  # under other limits than these, it may not fail
+        record = record.model_copy(update={"settings": settings.chosen()})
+    record = record.model_copy(update={**changes, "tags": [*record.tags, *tags]})
+    write_entry(entry, record, target, keep_inputs)
+    return Added(record, verdict, [other.name for other in same_bug_as])

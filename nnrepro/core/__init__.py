@@ -1,0 +1,1 @@
+"""The types and helpers that every layer shares."""

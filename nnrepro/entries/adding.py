@@ -1,0 +1,109 @@
+"""Turns a reduction's folder into a corpus entry."""
+
+import ast
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from nnrepro.core.errors import InputError
+from nnrepro.entries.entry import BUILT_IN, FILE, Entry, Record, entry_folders, entry_text, load_entry
+from nnrepro.load.call_files import stored_calls
+from nnrepro.load.onnx_files import all_nodes, read_model
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+def target_folder(corpus: Path | None, name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot name an entry; use letters, digits, '_', '-' and '.'")
+    if corpus is None:
+        if not (BUILT_IN.parent / "pyproject.toml").exists():
+            raise InputError("this nnrepro is installed, not a checkout; pass --corpus DIR for a corpus of your own")
+        corpus = BUILT_IN
+    if corpus.exists() and not corpus.is_dir():
+        raise InputError(f"--corpus {corpus} is a file; give a folder")
+    if (corpus / name).exists():
+        raise InputError(f"{corpus / name} exists, and nothing is overwritten; choose another --name")
+    return corpus / name
+
+
+def _is_attribute_of(node: ast.Attribute, name: str) -> bool:
+    return isinstance(node.value, ast.Name) and node.value.id == name
+
+
+def _python_wiring(path: Path) -> str:
+    """List a model's layers, and the calls and operators of its `forward`, without names or numbers."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    calls = [node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
+    words = sorted(call.attr for call in calls if _is_attribute_of(call, "nn") and call.attr != "Parameter")
+    for function in nodes:
+        if isinstance(function, ast.FunctionDef) and function.name == "forward":
+            for node in (node for statement in function.body for node in ast.walk(statement)):
+                if isinstance(node, ast.Attribute) and not _is_attribute_of(node, "self"):
+                    words.append(node.attr)
+                elif isinstance(node, ast.operator | ast.cmpop):
+                    words.append(type(node).__name__)
+                elif isinstance(node, ast.Subscript):
+                    words.append(type(node.ctx).__name__)
+    return " ".join(words)
+
+
+def wiring(path: Path) -> object:
+    """Summarise a model's ops and their connections. Models that differ only in sizes and values come out equal."""
+    if path.suffix == ".py":
+        return _python_wiring(path)
+    made: dict[str, int] = {}
+    nodes = []
+    for node in all_nodes(read_model(path)):
+        if node.op_type != "Constant":
+            nodes.append(hash((node.op_type, *((i, made[name]) for i, name in enumerate(node.input) if name in made))))
+            made.update(dict.fromkeys(node.output, nodes[-1]))
+    return sorted(nodes)
+
+
+def same_bugs(model: Path, compiler: str, signature: str, corpora: Iterable[Path]) -> list[Entry]:
+    """Return the entries that have this signature on this compiler, and the same ops wired the same way."""
+    existing = {corpus.resolve() for corpus in corpora if corpus.is_dir()}
+    folders = [folder for corpus in existing for folder in entry_folders(corpus)]
+    name = compiler.partition(":")[0]
+    shape = wiring(model)
+    return [
+        entry
+        for entry in map(load_entry, sorted(folders))
+        if any(f.compiler.partition(":")[0] == name and signature in f.signature for f in entry.record.failures)
+        and wiring(entry.model) == shape
+    ]
+
+
+def _files(entry: Entry, twin: bool, keep_inputs: bool) -> list[Path]:
+    model = entry.file(twin)
+    inputs = entry.folder / (f"{model.stem}.npz" if twin else "inputs.npz")
+    if model.suffix == ".py":
+        keep_inputs = inputs.name in model.read_text(encoding="utf-8-sig")
+    paths = [model, model.with_name(f"{model.name}.data"), *stored_calls(model)]
+    if keep_inputs:
+        paths.append(inputs)
+    return [path for path in paths if path.exists()]
+
+
+def write_entry(source: Entry, record: Record, target: Path, keep_inputs: bool) -> None:
+    """Write the entry so that its folder appears whole or not at all, and never over another."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".adding-") as scratch:
+        staged = Path(scratch, "entry")
+        staged.mkdir()
+        paths = _files(source, twin=False, keep_inputs=keep_inputs)
+        if record.twin:
+            paths += _files(source, twin=True, keep_inputs=True)
+        for path in paths:
+            shutil.copyfile(path, staged / path.name)
+        (staged / FILE).write_text(entry_text(record, staged), encoding="utf-8")
+        load_entry(staged)
+        try:
+            staged.rename(target)
+        except OSError:
+            if not target.exists():
+                raise
+            raise InputError(f"{target} exists, and nothing is overwritten; choose another --name") from None

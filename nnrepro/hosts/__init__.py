@@ -1,0 +1,1 @@
+"""Finds compilers, installs them, and starts workers beside them."""

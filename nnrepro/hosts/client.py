@@ -1,0 +1,286 @@
+"""Starts workers, and calls jobs in them."""
+
+import contextlib
+import errno
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+from nnrepro.core.errors import InputError
+from nnrepro.core.masking import key_line
+from nnrepro.core.telemetry import TELEMETRY_OFF
+from nnrepro.core.text import one_line, printable
+from nnrepro.hosts import forking
+from nnrepro.runners.worker import wire
+
+STARTUP_SECONDS = 600
+FULL_BYTES = 64 << 10
+NEARLY_FULL_BYTES = 8 << 30
+Variables = Mapping[str, str | None]
+"""These are set for a worker. One that is `None` is unset."""
+
+
+class Closed(Exception):
+    """The pool was closed while a job ran."""
+
+
+@dataclass
+class Reply:
+    """A job ends with a `value`, with an `error`, past a `limit`, or with only an exit `code`."""
+
+    log: str = ""
+    code: int = 0
+    limit: str | None = None
+    seconds: float = 0.0
+    value: Any = None
+    error: dict[str, Any] | None = None
+    returned: bool = False
+    stages: dict[str, float] = field(default_factory=dict)
+    """The seconds that each stage took, in order. The last stage is where the job ended."""
+    simulator: str = ""
+    """The simulator that the runner said it ran on, if any."""
+    left_to_host: str = ""
+    """The runner's message on operators that were left to the CPU, if any were."""
+    call: int = 1
+    """The call of the case in which the job ended."""
+    trace: str = ""
+    """What the runner reported of the compiler's passes, if it was asked to."""
+
+
+def _read(stream: IO[bytes]) -> dict[str, Any] | None:
+    # Start-up scripts of the interpreter may print before the worker takes over the stream.
+    return next((json.loads(line) for line in stream if line.startswith(b'{"')), None)
+
+
+def _write(stream: IO[bytes], message: object) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        stream.write(json.dumps(message).encode() + b"\n")
+        stream.flush()
+
+
+class _Importer:
+    """The process that does a pool's imports. Workers are forks of it, so a further one costs next to nothing."""
+
+    def __init__(self, python: str, variables: Variables, prepare: str, arguments: dict[str, Any]) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="nnrepro-"))
+        self._ready: dict[str, Any] | None = None
+        script = Path(wire.__file__).with_name("main.py")
+        environment = {"TMPDIR": str(self.scratch), "PYTHONDONTWRITEBYTECODE": "1", **TELEMETRY_OFF}
+        command = [str(script), json.dumps([str(self.scratch), prepare, arguments])]
+        self._process: subprocess.Popen[bytes] | forking.Fork
+        try:
+            with (self.scratch / "startup.log").open("wb") as log:
+                # A variable may be one that NumPy reads as it loads, and that has happened here already.
+                if forking.is_allowed() and python == sys.executable and not variables:
+                    self._process = forking.Fork(command, log, environment)
+                    return
+                merged = {**os.environ, **variables, **environment}
+                self._process = subprocess.Popen(
+                    [python, *command],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env={name: value for name, value in merged.items() if value is not None},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            shutil.rmtree(self.scratch)
+            raise InputError(f"cannot run {python}: {error.strerror}; give --python an interpreter") from error
+
+    def ready(self) -> dict[str, Any]:
+        """Wait for the imports. The result has `ready`, or `failed` with the reason."""
+        assert self._process.stdout
+        if self._ready is None:
+            watchdog = threading.Timer(STARTUP_SECONDS, self._process.kill)
+            watchdog.daemon = True
+            watchdog.start()
+            self._ready = _read(self._process.stdout)
+            watchdog.cancel()
+        if self._ready is None:
+            log = self.scratch / "startup.log"
+            said = key_line(log.read_text(errors="replace")) if log.exists() else ""
+            self._ready = {"failed": said or f"it exited with status {self._process.wait()}"}
+        return self._ready
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, lane: Path) -> None:
+        """Start a worker on the named pipes in the folder `lane`, and wait until it holds them."""
+        assert self._process.stdin and self._process.stdout
+        _write(self._process.stdin, str(lane))
+        _read(self._process.stdout)
+
+    def close(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()  # it then waits for its workers
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5 if self._ready else 0)
+        if self.alive:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class _Worker:
+    def __init__(self, importer: _Importer) -> None:
+        self._scratch = importer.scratch
+        self._child: int | None = None
+        lane = Path(tempfile.mkdtemp(dir=self._scratch))
+        os.mkfifo(lane / "requests")
+        os.mkfifo(lane / "replies")
+        # These flags keep either open from waiting for the other end.
+        self._requests = os.fdopen(os.open(lane / "requests", os.O_RDWR), "wb")
+        self._replies = os.fdopen(os.open(lane / "replies", os.O_RDONLY | os.O_NONBLOCK), "rb")
+        os.set_blocking(self._replies.fileno(), True)
+        importer.fork(lane)
+
+    @property
+    def alive(self) -> bool:
+        """An idle worker says nothing, so its replies are readable only at their end."""
+        poller = select.poll()
+        poller.register(self._replies, select.POLLIN)
+        return not poller.poll(0)
+
+    def call(self, job: str, arguments: dict[str, Any], timeout: float, memory: int) -> Reply:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            wire.dump(arguments, str(folder / "arguments"))
+            with contextlib.suppress(ValueError):  # another thread has closed the pool
+                _write(self._requests, {"job": job, "folder": str(folder), "timeout": timeout, "memory": memory})
+            self._child = (_read(self._replies) or {}).get("child")
+            ended = _read(self._replies)
+            if ended is None:
+                self._kill_child()
+                ended = {"code": -signal.SIGKILL, "log": "the worker was killed"}
+            self._child = None
+            reply = Reply(**{**ended, "log": printable(ended["log"])}, stages=_stage_times(folder))
+            reply.simulator = _note(folder, "simulator")
+            reply.left_to_host = _note(folder, "left_to_host")
+            reply.call = int(_note(folder, "call") or 1)
+            reply.trace = _note(folder, "passes")
+            if reply.code == 0 and reply.limit is None and (folder / "result").exists():
+                result = wire.load(str(folder / "result"))
+                reply = replace(reply, **result, returned="value" in result)
+            if not reply.returned and not reply.limit:
+                _require_room(self._scratch, reply)
+            return reply
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _kill_child(self) -> None:
+        if self._child:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._child, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._requests.close()  # the worker then kills its job's processes, and ends
+        self._kill_child()
+
+
+def _require_room(scratch: Path, reply: Reply) -> None:
+    """Raise if the disk is full, since a failure then says nothing about the compiler."""
+    said = os.strerror(errno.ENOSPC)
+    least = NEARLY_FULL_BYTES if said in reply.log else FULL_BYTES  # a compiler may have removed what it began
+    if scratch.exists() and shutil.disk_usage(scratch).free < least:
+        raise OSError(errno.ENOSPC, said, tempfile.gettempdir())
+
+
+def _note(folder: Path, subject: str) -> str:
+    """Read what the runner noted. It is in a file, so that it outlives a crash."""
+    path = folder / f"{subject}.note"
+    return path.read_text("utf-8") if path.exists() else ""
+
+
+def _stage_times(folder: Path) -> dict[str, float]:
+    path = folder / "stages"
+    if not path.exists():
+        return {}
+    marks = [line.split() for line in path.read_text().split("\n")[:-1]]
+    times = [float(mark[1]) for mark in marks] + [time.time()]
+    seconds: dict[str, float] = {}
+    for (name, _), start, end in zip(marks, times, times[1:], strict=False):
+        seconds[name] = seconds.pop(name, 0) + end - start
+    return seconds
+
+
+class Pool:
+    """Holds workers that are all prepared the same way. Imports start at once, and workers as they are needed."""
+
+    def __init__(
+        self, what: str, hint: str, python: str | None, variables: Variables, prepare: str, **arguments: Any
+    ) -> None:
+        where = f"in {python}" if python else "here"
+        self._complaint = f"{what} does not load {where}"
+        self._hint = hint
+        self._recipe = (python or sys.executable, variables, prepare, arguments)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._starting = threading.Lock()
+        self._importers = [_Importer(*self._recipe)]
+        self._all: list[_Worker] = []
+        self._idle: list[_Worker] = []
+
+    def _importer(self) -> _Importer:
+        """Return the importer once it is ready. One that was killed since is replaced."""
+        importer = self._importers[-1]
+        if "ready" in importer.ready() and not importer.alive:
+            with self._lock:
+                if self._closed:
+                    raise Closed
+                importer = _Importer(*self._recipe)
+                self._importers.append(importer)
+        if reason := importer.ready().get("failed"):
+            raise InputError(f"{self._complaint} ({one_line(reason, 160)}); {self._hint}")
+        return importer
+
+    def _take(self) -> _Worker:
+        with self._lock:
+            if self._closed:
+                raise Closed
+            while self._idle:
+                worker = self._idle.pop()
+                if worker.alive:
+                    return worker
+                worker.close()
+        with self._starting:
+            importer = self._importer()
+            with self._lock:
+                if self._closed:
+                    raise Closed
+                self._all.append(_Worker(importer))
+                return self._all[-1]
+
+    def info(self) -> Any:
+        """Return what the workers' `prepare` function returned."""
+        with self._starting:
+            return self._importer().ready()["ready"]
+
+    def call(self, job: str, timeout: float, memory: int, /, **arguments: Any) -> Reply:
+        worker = self._take()
+        reply = worker.call(job, arguments, timeout, memory)
+        if self._closed:
+            raise Closed
+        self._idle.append(worker)
+        return reply
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._all:
+            worker.close()
+        for importer in self._importers:
+            importer.close()

@@ -1,0 +1,72 @@
+"""Keeps the pools of workers in use. It imports quickly, so that a command can start them before its own imports."""
+
+import json
+import threading
+from typing import Any, Self
+
+from nnrepro.core.errors import NoVerdict
+from nnrepro.hosts.client import Pool, Variables
+from nnrepro.hosts.registry import Compiler, interpreter_for, variables_for
+
+_OURS = "install nnrepro again"
+
+
+class Workers:
+    def __init__(self, python: str | None = None) -> None:
+        """`python` is the interpreter that has the compilers."""
+        self.python = python
+        self._pools: dict[tuple[Any, ...], Pool] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+    def _pool(
+        self, what: str, hint: str, python: str | None, variables: Variables, prepare: str, **arguments: str
+    ) -> Pool:
+        key = (python, *variables.items(), prepare, *arguments.values())
+        with self._lock:
+            if key not in self._pools:
+                self._pools[key] = Pool(what, hint, python, variables, prepare, **arguments)
+            return self._pools[key]
+
+    def reference(self, kind: str) -> Pool:
+        """Return the reference's workers. They ignore `--python`, or a bad release would agree with itself."""
+        return self._pool(f"the {kind} reference", _OURS, None, {}, f"reference.{kind}_reference:prepare")
+
+    def command(self) -> Pool:
+        return self._pool("the worker", _OURS, None, {}, "worker.command_job:prepare")
+
+    def compiler(self, compiler: Compiler, kind: str, ours: bool = False) -> Pool:
+        """Return the compiler's workers. With `ours`, they run in nnrepro's environment whatever `--python` says."""
+        if not compiler.runner.compile_torch:
+            kind = "onnx"
+        elif not compiler.takes(kind):
+            kind = "torch"
+        hint = f"get it with: {compiler.runner.install}"
+        python = None if ours else interpreter_for(compiler, self.python)
+        variables = {**dict.fromkeys(compiler.withheld), **variables_for(compiler, python), **compiler.variables}
+        what = {"source": compiler.source, "kind": kind}
+        if compiler.runner.prepare_options:
+            what["options"] = json.dumps(compiler.named_options)
+        return self._pool(compiler.name, hint, python, variables, "worker.jobs:prepare", **what)
+
+    def start_reference(self, compiler: Compiler | None, kind: str) -> None:
+        if compiler and not compiler.takes(kind):
+            raise NoVerdict(f"{compiler.name} takes PyTorch models, not ONNX; choose another compiler")
+        self.reference(kind)
+
+    def start(self, compiler: Compiler | None, kind: str) -> None:
+        """Begin the imports that checks will need, without waiting for them. `None` stands for a command."""
+        self.start_reference(compiler, kind)
+        if compiler:
+            self.compiler(compiler, kind)
+        else:
+            self.command()

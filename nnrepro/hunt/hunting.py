@@ -1,0 +1,166 @@
+"""One hunt: from entries, through their neighbours, to folders of new, reduced bugs."""
+
+import contextlib
+import io
+import itertools
+import re
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nnrepro.core.errors import InputError, NothingToReduce
+from nnrepro.core.scratch import scratch_folder
+from nnrepro.core.settings import Settings
+from nnrepro.core.verdict import Outcome, Verdict
+from nnrepro.entries.entry import Entry, load_entry
+from nnrepro.entries.expectations import recorded
+from nnrepro.hosts.registry import Compiler
+from nnrepro.hunt.known import Known, ops_of
+from nnrepro.hunt.neighbours import Neighbour, Seed, is_fair, neighbours
+from nnrepro.hunt.seeds import layers_seed, load_seed
+from nnrepro.hunt.suspects import excuse, references_agree, suspects
+from nnrepro.judge.case import Case
+from nnrepro.judge.judge import Judge
+from nnrepro.load.loading import load_file
+from nnrepro.reducer.driver.plan import Plan
+from nnrepro.reducer.driver.reduction import reduce_model
+from nnrepro.reducer.driver.result import Reduction
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.graph import Graph
+from nnrepro.reducer.ir.store import Store
+from nnrepro.reducer.oracle.checker import Checker
+from nnrepro.reducer.oracle.journal import Journal
+from nnrepro.runners.interface import CPU
+
+CHECK_SECONDS = 60.0
+"""The default limit: every neighbour is tiny."""
+REDUCTION_SECONDS = 120.0
+ONNX_WEIGHT = 10
+"""An ONNX check costs a fraction of a PyTorch one, so ONNX entries are drawn this much more often."""
+
+
+@dataclass
+class Hunt:
+    """Searches one compiler for new bugs. Use it in a `with` block."""
+
+    compiler: Compiler
+    judge: Judge
+    settings: Settings
+    seed: int = 0
+    jobs: int = 1
+    deadline: float = float("inf")
+    tally: Counter[str] = field(default_factory=Counter)
+    """What became of each neighbour."""
+
+    def __enter__(self) -> "Hunt":
+        self._stack = contextlib.ExitStack()
+        self._scratch = self._stack.enter_context(scratch_folder())
+        store = self._scratch / "store"
+        store.mkdir()
+        self._checker = Checker(self.judge, self.compiler, Store(store), Journal(io.BytesIO()), self.jobs)
+        self._limits = self.settings.over(Settings(CHECK_SECONDS))
+        self._known = Known()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._checker.close()
+        self.judge.references.reset()
+        self._stack.close()
+
+    def _has_time(self) -> bool:
+        return time.monotonic() < self.deadline
+
+    def _seed(self, entry: Entry) -> Seed | None:
+        self.judge.references.reset()
+        return load_seed(entry, self.judge.references, self._checker.store)
+
+    def learn(self, entries: Sequence[Entry]) -> list[Seed]:
+        """Note the entries' open bugs, and return those entries that are fit to start from."""
+        # By export, a PyTorch entry would only give the same compiler ONNX models at many times the cost.
+        compiles = {"onnx": self.compiler.runner.compile_onnx, "torch": self.compiler.runner.compile_torch}
+        kinds = [kind for kind, function in compiles.items() if function]
+        seeds = []
+        release = self.judge.release(self.compiler, kinds[0])
+        for entry in itertools.takewhile(lambda _: self._has_time(), entries):
+            seed = self._seed(entry) if entry.kind() in kinds else None
+            failures = recorded(entry.record, str(self.compiler.for_kind(entry.kind())), release, twin=False)
+            ops = ops_of(seed.dialect, seed.graph) if seed else Counter()
+            self._known.bugs += [(signature, ops) for failure in failures for signature in failure.signature]
+            for failure in failures:
+                self._known.is_blamed_anew(failure.blamed, ops)
+            if seed and not any(failure.outcome in (Outcome.TIMEOUT, Outcome.MEMORY) for failure in failures):
+                seeds += [seed] * (ONNX_WEIGHT if entry.kind() == "onnx" and len(kinds) > 1 else 1)
+        return seeds
+
+    def with_layers(self, seeds: Sequence[Seed]) -> list[Seed]:
+        """On a compiler for an accelerator, give two thirds of the draws to the layers that those get wrong."""
+        if self.compiler.runs_on == CPU or not self.compiler.runner.compile_onnx:
+            return list(seeds)
+        self.judge.references.reset()
+        return [*seeds, *[layers_seed(self.judge.references, self._checker.store)] * (2 * len(seeds))]
+
+    def failing(
+        self, seeds: Sequence[Seed], others: Sequence[Seed], most: int | None = None
+    ) -> Iterator[tuple[Neighbour, Verdict]]:
+        """Yield the failing neighbours that no known bug explains. With `most`, they keep their entry's ops."""
+        drawn = itertools.islice(neighbours(seeds, others, self.seed, most is not None, self._has_time), most)
+        in_time = itertools.takewhile(lambda _: self._has_time(), drawn)
+        for neighbour, verdict in suspects(in_time, self._checker, self._limits, self.tally):
+            if self._known.explains(verdict, ops_of(neighbour.seed.dialect, neighbour.graph)):
+                self.tally["known"] += 1
+            else:
+                yield neighbour, verdict
+
+    def _reduced(self, neighbour: Neighbour, folder: Path) -> Reduction:
+        def admits(dialect: Dialect, graph: Graph) -> bool:
+            return is_fair(dialect, graph) and references_agree(self._checker, dialect, graph)
+
+        path = neighbour.seed.dialect.save(neighbour.graph, folder, "model")
+        fragment = load_file(path, inputs=None if path.suffix == ".py" else folder / "inputs.npz")
+        budget = max(1.0, min(REDUCTION_SECONDS, self.deadline - time.monotonic()))
+        plan = Plan(folder / "reduced", budget=budget, jobs=self.jobs, admits=admits)
+        return reduce_model(Case(fragment, self.compiler, self._limits), self.judge, plan)[0]
+
+    def _triage(self, neighbour: Neighbour, verdict: Verdict, folder: Path) -> tuple[str, Reduction | None]:
+        if verdict.signature.message:
+            self._known.bugs.append((str(verdict.signature), Counter()))
+        try:
+            result = self._reduced(neighbour, folder)
+        except (NothingToReduce, InputError):
+            return "not reproduced" if self._has_time() else "out of time", None
+        entry = load_entry(result.folder)
+        seed = self._seed(entry)
+        again = self.judge.check(Case(entry.fragment(), self.compiler, self._limits))
+        if not (seed and result.verified) or excuse(again, self.compiler):
+            return "doubtful", None
+        ops = ops_of(seed.dialect, seed.graph)
+        # A message that the reduction kept was new when it was drawn, and was noted above.
+        kept_its_message = verdict.signature.message and again.signature == verdict.signature
+        is_known = not kept_its_message and self._known.holds(again, ops)
+        self._known.bugs.append((str(again.signature), ops))
+        is_repeat = not self._known.is_blamed_anew(result.passes, ops)
+        return ("known", None) if is_known or is_repeat else ("new", result)
+
+    def new_bug(self, neighbour: Neighbour, verdict: Verdict, output: Path) -> Reduction | None:
+        """Reduce a failing neighbour, and keep it under `output` unless it comes down to a known bug."""
+        folder = self._scratch / "bug"
+        folder.mkdir()
+        try:
+            fate, result = self._triage(neighbour, verdict, folder)
+            self.tally[fate] += 1
+            return result and _kept(result, self.compiler.name, output)
+        finally:
+            shutil.rmtree(folder)
+
+
+def _kept(result: Reduction, compiler: str, output: Path) -> Reduction:
+    """Copy the result under `output`, as an entry that is named after its ops and appears whole."""
+    ops = load_entry(result.folder).record.title.partition(":")[0].split(", ")[:4]
+    stem = re.sub(r"[\W_]+", "_", "_".join([compiler, *(op.rpartition(".")[2] for op in ops)])).strip("_").lower()[:80]
+    staged = shutil.copytree(result.folder, output / ".new", ignore=shutil.ignore_patterns(".*", "side-finds"))
+    names = (stem if number == 1 else f"{stem}_{number}" for number in itertools.count(1))
+    folder = staged.rename(next(output / name for name in names if not (output / name).exists()))
+    return result.model_copy(update={"folder": folder})

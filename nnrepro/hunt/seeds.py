@@ -1,0 +1,61 @@
+"""Loads entries as graphs that a hunt can change."""
+
+import contextlib
+
+import numpy as np
+
+from nnrepro.core.errors import InputError, Invalid
+from nnrepro.core.fragment import OnnxFragment
+from nnrepro.entries.entry import Entry
+from nnrepro.hunt.neighbours import MOST_NODES, Seed
+from nnrepro.judge.references import SMALL_ELEMENTS, References
+from nnrepro.reducer.ir.edits import trace_of
+from nnrepro.reducer.ir.store import Store
+from nnrepro.reducer.passes.sizes import squeezed
+
+SQUEEZED_SIZE = 4
+
+
+def _as_seed(entry: Entry, references: References, store: Store) -> Seed | None:
+    fragment = entry.fragment()
+    if isinstance(fragment, OnnxFragment):
+        from nnrepro.hunt.onnx_ops import OnnxVocabulary
+        from nnrepro.reducer.onnx.dialect import forms
+
+        opset = max((one.version for one in fragment.model.opset_import if one.domain in ("", "ai.onnx")), default=1)
+        return Seed(entry.name, *next(forms(fragment, references, store)), OnnxVocabulary(opset))
+    from nnrepro.hunt.torch_ops import TorchVocabulary
+    from nnrepro.reducer.torch import capture
+
+    form = next(capture.forms(fragment, lambda reason: None), None)
+    return form and Seed(entry.name, *form, TorchVocabulary())
+
+
+def layers_seed(references: References, store: Store) -> Seed:
+    """Return the seed whose neighbours are an accelerator's usual layers. Its model only fixes their opset."""
+    import onnx.parser
+
+    from nnrepro.hunt.layers import OPSET, drawn_layers
+    from nnrepro.hunt.onnx_ops import OnnxVocabulary
+    from nnrepro.reducer.onnx.dialect import forms
+
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["" : {OPSET}]> main (float[1] x) => (float[1] y) {{ y = Relu(x) }}'
+    )
+    path = store.folder / "layers.onnx"
+    path.write_bytes(model.SerializeToString())
+    dialect, graph = next(forms(OnnxFragment(path, model, {"x": np.ones(1, "float32")}), references, store))
+    return Seed("layers", dialect, graph, OnnxVocabulary(OPSET), drawn_layers)
+
+
+def load_seed(entry: Entry, references: References, store: Store) -> Seed | None:
+    """Return `None` for an entry that is too large, or that cannot be captured."""
+    with contextlib.suppress(Invalid, InputError):
+        seed = _as_seed(entry, references, store)
+        if seed and len(seed.graph.nodes) <= MOST_NODES:
+            graph = seed.graph
+            if sum(source.array.size for source in graph.sources.values()) > SMALL_ELEMENTS:
+                graph = squeezed(seed.dialect, graph, SQUEEZED_SIZE)
+            trace_of(seed.dialect, graph)
+            return Seed(seed.name, seed.dialect, graph, seed.vocabulary)
+    return None

@@ -1,0 +1,1 @@
+"""A judge whose checks run on a Dask cluster."""

@@ -1,0 +1,320 @@
+"""Holds a compiler's outputs against their truth and bounds, and says how small an error that would have caught."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nnrepro.core.arrays import Array, is_float
+from nnrepro.core.text import shape_text
+from nnrepro.core.verdict import Difference
+from nnrepro.runners.reference.arithmetic import as_type
+from nnrepro.runners.reference.values import gap, sample, typical_size
+from nnrepro.runners.worker.wire import named_dtype
+
+AVERAGE_LIMIT = 0.42
+"""The most that the root mean square error of many elements may be, as a fraction of their bounds."""
+GROSS = 1.0
+"""At this resolution, an output of zeros might pass."""
+VISIBLE = 1e-2
+_CLEAR = 3.0
+"""More honest runs will not widen the bounds by this factor for most elements."""
+_SHARE = 0.75
+"""The resolution holds for this share of an output's elements."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What one output has to be. `nnrepro.runners.reference` measures it."""
+
+    truth: Array
+    dtype: str
+    bound: Array
+    """How far from the truth each element may be."""
+    is_smooth: bool = False
+    """Whether errors are spread inside the bounds, so that their average has a limit too."""
+    may_overflow: Array | None = None
+    """The elements that may also be inf or NaN."""
+    shape_slack: int = 0
+    """By how much rounding was seen to change a size."""
+    ranking: dict[str, Any] | None = None
+    """For the results of `ArgMax` and `TopK`: see `_by_rank`."""
+    members: dict[str, Any] | None = None
+    """For the result of `NonZero`, where rounding decides some of it: see `_as_a_set`."""
+
+    @classmethod
+    def near(cls, array: Array, rtol: float, atol: float) -> "Expectation":
+        """Expect floats within a tolerance, as `numpy.allclose` does, and anything else exactly."""
+        if not is_float(array):
+            return cls(array, array.dtype.name, np.zeros(array.shape))
+        truth = _widened(array)
+        return cls(truth, array.dtype.name, np.nan_to_num(atol + rtol * np.abs(truth), nan=0, posinf=0))
+
+    @classmethod
+    def roughly(cls, array: Array, fraction: float) -> "Expectation":
+        """Expect each float within a fraction of its own size plus the typical one."""
+        return cls.near(array, fraction, fraction * typical_size(_widened(array)) if is_float(array) else 0)
+
+    @property
+    def rounded(self) -> Array:
+        """The truth, in the output's own dtype."""
+        with np.errstate(all="ignore"):
+            return self.truth.astype(named_dtype(self.dtype))
+
+    @property
+    def average_limit(self) -> float:
+        """The limit on the root mean square of the errors, each divided by its bound. Few elements average little."""
+        count = np.count_nonzero(self._bounded)
+        if not (self.is_smooth and count):
+            return 1.0
+        return AVERAGE_LIMIT + (1 - AVERAGE_LIMIT) / math.sqrt(count)
+
+    @property
+    def _bounded(self) -> Array:
+        return np.asarray((self.bound > 0) & np.isfinite(self.bound))
+
+    def average(self, ratios: Array) -> float:
+        bounded = ratios[self._bounded]
+        return float(np.sqrt(np.mean(np.square(bounded)))) if bounded.size else 0.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: Difference | None = None
+    message: str = ""
+    resolution: float = 0.0
+    """If there is no difference: the smallest error, as a fraction of an output's typical size, that would be one."""
+    is_clear: bool = True
+    """Whether the difference is too large for more honest runs to excuse it."""
+    amplified_rounding: bool = False
+
+
+def _widened(array: Array) -> Array:
+    if array.dtype.isbuiltin == 2:
+        return array.astype(np.float64 if is_float(array) else np.int64)
+    wide: Array = as_type(array, "float64")
+    return wide
+
+
+def _ratios(errors: Array, bound: Array) -> Array:
+    """Return each error as a multiple of its bound. Where the bound is endless, anything is right."""
+    return np.where((errors == 0) | np.isinf(bound), 0, errors / bound)
+
+
+def _by_rank(got: Array, wanted: Expectation) -> tuple[Array, Expectation]:
+    """Turn the result of a ranking into values that can be compared one by one.
+
+    An index is right if it points at a value that could have that rank. Where no order is promised, both sides
+    are sorted.
+    """
+    ranking = wanted.ranking
+    assert ranking
+    axis = ranking["axis"]
+    if "values" not in ranking:
+        if ranking["is_sorted"] or not got.ndim:
+            return got, wanted
+        order = np.argsort(wanted.truth, axis)
+        bound = np.take_along_axis(ranking["in_order"], order, axis)
+        truth = np.take_along_axis(wanted.truth, order, axis)
+        if is_float(truth):
+            bound = bound + 1e-6 * np.abs(truth)
+        return np.sort(got, axis), Expectation(truth, wanted.dtype, bound, wanted.is_smooth)
+
+    values, bounds = np.atleast_1d(ranking["values"]), np.atleast_1d(ranking["bound"])
+    given, right = got.astype(np.int64), wanted.truth.astype(np.int64)
+    if given.ndim < values.ndim:
+        given, right = np.expand_dims(given, axis), np.expand_dims(right, axis)
+    if not ranking["is_sorted"]:
+        given, right = (_ordered_by_value(indices, values, axis) for indices in (given, right))
+    inside = np.clip(given, 0, values.shape[axis] - 1)
+    distance = gap(np.take_along_axis(values, inside, axis), np.take_along_axis(values, right, axis))
+    allowed = np.take_along_axis(bounds, inside, axis) + np.take_along_axis(bounds, right, axis)
+    is_right = (given == inside) & (distance <= allowed) & ~_repeats(given, axis)
+    corrected = np.where(is_right, right, given)
+    return corrected.reshape(got.shape), Expectation(right.reshape(got.shape), wanted.dtype, np.zeros(got.shape))
+
+
+def _ordered_by_value(indices: Array, values: Array, axis: int) -> Array:
+    pointed_at = np.take_along_axis(values, np.clip(indices, 0, values.shape[axis] - 1), axis)
+    return np.take_along_axis(indices, np.argsort(pointed_at, axis, kind="stable"), axis)
+
+
+def _repeats(indices: Array, axis: int) -> Array:
+    """Mark each index that has come before along the axis."""
+    order = np.argsort(indices, axis, kind="stable")
+    repeated = np.zeros(indices.shape, bool)
+    np.put_along_axis(
+        repeated, order, np.diff(np.take_along_axis(indices, order, axis), axis=axis, prepend=-1) == 0, axis
+    )
+    return repeated
+
+
+def _ranking_resolution(wanted: Expectation) -> float:
+    """A ranking says nothing if most of its values could be the first."""
+    assert wanted.ranking
+    values, bounds, axis = wanted.ranking["values"], wanted.ranking["bound"], wanted.ranking["axis"]
+    if not values.ndim or not values.size:
+        return 0.0
+    is_level = np.ptp(values, axis, keepdims=True) < bounds.min(axis, keepdims=True)
+    return math.inf if values.shape[axis] > 1 and is_level.mean() > 1 - _SHARE else 0.0
+
+
+def _resolution(wanted: Expectation, overflowed: Array) -> float:
+    """Return the smallest error in all elements, as a fraction of their size, that one of the two tests would catch."""
+    if not wanted.truth.size or wanted.truth.dtype.kind in "OUST":
+        return 0.0
+    bound = sample(np.where(overflowed, np.inf, wanted.bound))
+    size = np.nan_to_num(np.abs(sample(wanted.truth).astype(np.complex128)), nan=0, posinf=0)
+    typical = typical_size(size) or 1.0
+    resolution = float(np.quantile(bound / np.maximum(size, typical), _SHARE, method="higher"))
+    if not wanted.is_smooth:
+        return resolution
+    # An error in proportion moves no zero, so there it has to be larger.
+    bounded = (bound > 0) & np.isfinite(bound)
+    if size[bounded].any():
+        resolution = max(resolution, 1 / float(np.sqrt(np.mean(np.square(size[bounded] / bound[bounded])))))
+    return 1.5 * wanted.average_limit * resolution  # the compiler's own rounding may cancel some of the error
+
+
+def _wrong_values(label: str, got: Array, wanted: Expectation, ratios: Array) -> Comparison | None:
+    average = wanted.average(np.minimum(ratios, 10)) / wanted.average_limit
+    worst = float(ratios.max(initial=0))
+    if worst <= 1 and average <= 1:
+        return None
+    got, truth, ratios = got.ravel(), wanted.truth.ravel(), ratios.ravel()
+    wrong, kind, is_finite = ratios > 1, "values", True
+    where = f"{label}, {wrong.sum():,} of {wrong.size:,} differ"
+    if is_float(got):
+        finite = np.isfinite(got) & np.isfinite(truth)
+        is_finite = bool(np.isfinite(truth).all())
+        if wrong.any() and not (wrong & finite).any():
+            kind = "non-finite"
+        else:
+            ratios = np.where(finite, ratios, 0)
+        place = int(np.argmax(ratios))
+        shown = f"got {got[place]:.6g}, expected {wanted.rounded.ravel()[place].astype(truth.dtype):.6g}"
+    else:
+        place = int(np.argmax(ratios))
+        shown = f"got {got.tolist()[place]!r}, expected {truth[place : place + 1].tolist()[0]!r}"
+    if not wrong.any():
+        where = f"{label} is on average {average:.1f} times as far off as rounding explains"
+    difference = Difference(kind, max(worst, average), reference_is_finite=is_finite)
+    is_clear = average > _CLEAR or (wanted.is_smooth and np.count_nonzero(ratios > 30 * _CLEAR) > 8)
+    return Comparison(difference, f"wrong values: {where}; {shown}", is_clear=bool(is_clear))
+
+
+def _as_a_set(label: str, got: Array, members: dict[str, Any]) -> Comparison:
+    """`NonZero` has to list, in order, every element that is certainly not zero, and none that certainly is."""
+    certain, possible = members["certain"], members["possible"]
+    coordinates = np.moveaxis(got, members["axis"], 0)
+    listed = np.zeros(certain.shape, bool)
+    places = coordinates.T
+    is_inside = bool(((places >= 0) & (places < certain.shape)).all())
+    if is_inside:
+        listed[tuple(coordinates)] = True
+    if not is_inside or not np.array_equal(np.nonzero(listed), coordinates):
+        return Comparison(Difference("values"), f"wrong values: {label} is no ordered list of indices", is_clear=True)
+    if wrong := np.count_nonzero((certain & ~listed) | (listed & ~possible)):
+        message = f"wrong values: {label} lists {wrong:,} elements that it should not, or leaves them out"
+        return Comparison(Difference("values"), message, is_clear=False)
+    undecided = int(np.count_nonzero(possible & ~certain))
+    if undecided > (1 - _SHARE) * max(int(np.count_nonzero(possible)), 4):
+        return Comparison(None, f"rounding decides which elements {label} has", math.inf)
+    return Comparison(None, f"rounding decides {undecided:,} of the elements of {label}" if undecided else "")
+
+
+def _fits(got: Array, wanted: Expectation) -> bool:
+    """Return whether an output has the form of the list of indices that is expected."""
+    if not wanted.members or got.dtype.name != wanted.dtype or got.ndim != 2:
+        return False
+    return bool(0 < got.shape[wanted.members["axis"]] == wanted.members["certain"].ndim)
+
+
+def _may_have_shape(got: Array, wanted: Expectation) -> bool:
+    if not wanted.shape_slack or got.ndim != wanted.truth.ndim:
+        return False
+    changes = np.abs(np.subtract(got.shape, wanted.truth.shape))
+    return bool(changes.max(initial=0) <= 4 * wanted.shape_slack + 2)
+
+
+def _is_text(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "OUT"
+
+
+def _compare_one(label: str, got: Array, wanted: Expectation) -> Comparison:
+    if wanted.members and _fits(got, wanted):
+        return _as_a_set(label, got, wanted.members)
+    undecided = Comparison(None, f"rounding decides which elements {label} has", math.inf)
+    if got.shape != wanted.truth.shape:
+        if _may_have_shape(got, wanted):
+            return undecided
+        message = f"wrong shape: {label} is {shape_text(got.shape)}, expected {shape_text(wanted.truth.shape)}"
+        return Comparison(Difference("shape"), message, is_clear=not wanted.shape_slack)
+    if got.dtype.name != wanted.dtype and not (_is_text(got.dtype) and _is_text(wanted.truth.dtype)):
+        return Comparison(Difference("dtype"), f"wrong dtype: {label} is {got.dtype}, expected {wanted.dtype}")
+
+    got, resolution = _widened(got), 0.0
+    if wanted.truth.dtype.isbuiltin == 2:
+        wanted = replace(wanted, truth=_widened(wanted.truth))
+    if wanted.ranking and got.size:
+        resolution = _ranking_resolution(wanted) if "values" in wanted.ranking else 0.0
+        got, wanted = _by_rank(got, wanted)
+    errors, overflowed = gap(got, wanted.truth), np.zeros(got.shape, bool)
+    if wanted.may_overflow is not None and wanted.may_overflow.any():
+        excused = wanted.may_overflow & ~np.isfinite(got)
+        overflowed = excused & (got != _widened(wanted.rounded))
+        errors = np.where(excused, 0, errors)
+    if wrong := _wrong_values(label, got, wanted, _ratios(errors, wanted.bound)):
+        return undecided if wanted.shape_slack else wrong
+
+    resolution = max(resolution, _resolution(wanted, overflowed))
+    if overflowed.any():
+        message = f"{overflowed.sum():,} of the {got.size:,} elements of {label} overflow, and were not compared"
+        return Comparison(None, message, resolution)
+    if resolution >= GROSS:
+        return Comparison(None, f"rounding alone can move {label} by as much as its own size", resolution)
+    return replace(_rounding_note(label, errors, wanted), resolution=resolution)
+
+
+def _rounding_note(label: str, errors: Array, wanted: Expectation) -> Comparison:
+    """Say why a difference that a person would notice is no bug, and which elements could have been anything."""
+    is_free = np.isinf(wanted.bound)
+    if is_free.any():
+        return Comparison(None, f"rounding decides {is_free.sum():,} of the {errors.size:,} elements of {label}")
+    largest = float(errors.max(initial=0))
+    if wanted.is_smooth and largest > VISIBLE * float(np.nan_to_num(np.abs(wanted.truth), posinf=0).max(initial=0)):
+        allowed = wanted.bound.ravel()[np.argmax(errors)]
+        message = f"{label} differs by up to {largest:.3g}, where rounding explains {allowed:.3g}"
+        return Comparison(None, message, amplified_rounding=True)
+    return Comparison()
+
+
+def compare(actual: Sequence[Array], expected: Sequence[Expectation], labels: Sequence[str]) -> Comparison:
+    """Return the worst difference; or, if there is none, the comparison of the output with the coarsest resolution."""
+    if len(actual) != len(expected):
+        message = f"wrong structure: {len(actual)} outputs, expected {len(expected)}"
+        return Comparison(Difference("structure"), message)
+    with np.errstate(all="ignore"):
+        found = [_compare_one(*output) for output in zip(labels, actual, expected, strict=True)]
+    wrong = [
+        replace(one, difference=replace(one.difference, output=position))
+        for position, one in enumerate(found)
+        if one.difference
+    ]
+    if wrong:
+        return max(wrong, key=lambda one: (one.is_clear, one.difference.excess if one.difference else 0))
+    coarsest = max(found, key=lambda one: one.resolution, default=Comparison())
+    noted = coarsest if coarsest.message else next((one for one in found if one.message), coarsest)
+    return replace(noted, resolution=coarsest.resolution)
+
+
+def differs_visibly(actual: Sequence[Array], expected: Sequence[Array]) -> Comparison:
+    """Compare two references, or two forms of a model, with no measurement of rounding."""
+    near = []
+    for array in expected:
+        typical = typical_size(_widened(array)) if is_float(array) else 0.0
+        rtol = 3 * VISIBLE if array.dtype.name == "bfloat16" else VISIBLE / 2
+        near.append(Expectation.near(array, rtol, rtol * max(typical, 0.05)))
+    return compare(actual, near, [f"result {position}" for position in range(len(expected))])

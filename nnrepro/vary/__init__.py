@@ -1,0 +1,1 @@
+"""Looks for the inputs on which a model fails, for `--vary`."""

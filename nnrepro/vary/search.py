@@ -1,0 +1,150 @@
+"""Tries one variation of a model's inputs after another, until one fails for a reason that is the compiler's fault."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nnrepro.core.errors import Invalid, NoVerdict
+from nnrepro.core.fragment import Fragment, OnnxFragment, TorchFragment
+from nnrepro.core.scratch import scratch_folder
+from nnrepro.core.text import one_line
+from nnrepro.core.verdict import Outcome, Stage, Verdict
+from nnrepro.hosts.registry import Compiler
+from nnrepro.judge.case import Case, Subject
+from nnrepro.judge.judge import Judge
+from nnrepro.load.loading import load_file
+from nnrepro.load.onnx_files import declared_shape, fed_inputs
+from nnrepro.reducer.driver.pieces import forms_of
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.edits import cut_out, trace_of
+from nnrepro.reducer.ir.graph import Graph
+from nnrepro.reducer.ir.store import Store
+from nnrepro.runners.interface import QUANTISED
+from nnrepro.vary.open_results import open_results
+from nnrepro.vary.variations import Inputs, Symbols, Variation, other_sizes, other_values
+
+Check = Callable[[Case], Verdict]
+
+
+@dataclass(frozen=True)
+class Failure:
+    variation: Variation
+    case: Case
+    """This shows the failure. It is the model with those inputs, less any ops whose result is open on them."""
+    verdict: Verdict
+    left_out: str = ""
+    """If ops were left out, this says why."""
+
+
+@dataclass
+class Varied:
+    passed: list[str] = field(default_factory=list)
+    unjudged: dict[str, str] = field(default_factory=dict)
+    """This maps each variation that got no verdict to the reason."""
+    failure: Failure | None = None
+
+
+def _follows_eager(subject: Subject) -> bool:
+    return isinstance(subject, Compiler) and subject.runner.keeps_structure
+
+
+def is_specified(subject: Subject) -> Callable[[Dialect, Graph], bool]:
+    """Return the test that keeps a reduction from drifting to a result that is open."""
+    return lambda dialect, graph: not open_results(graph, trace_of(dialect, graph), _follows_eager(subject))
+
+
+def _own_inputs(judge: Judge, fragment: Fragment) -> Inputs:
+    if fragment.inputs is not None:
+        return fragment.inputs
+    assert not isinstance(fragment, OnnxFragment)
+    arrays = judge.references.for_torch(fragment).torch["before"]
+    return {f"input_{position}": array for position, array in enumerate(arrays)}
+
+
+def _torch_symbols(judge: Judge, fragment: TorchFragment, inputs: Inputs) -> Symbols:
+    if fragment.inputs is not None:  # the user's arrays may be in another order than the model's
+        return {}
+    dynamic_axes = judge.references.for_torch(fragment).torch["given"]["dynamic_axes"]
+    symbols = {}
+    for (name, array), axes in zip(inputs.items(), dynamic_axes, strict=False):
+        names = {axis: symbol for axis, symbol, *_ in axes}
+        symbols[name] = tuple(names.get(axis, "") for axis in range(array.ndim))
+    return symbols
+
+
+def _symbols(judge: Judge, fragment: Fragment, inputs: Inputs) -> Symbols:
+    if isinstance(fragment, TorchFragment):
+        return _torch_symbols(judge, fragment, inputs)
+    symbols = {}
+    for value in fed_inputs(fragment.model):
+        if shape := declared_shape(value):
+            unnamed = [f"{value.name}[{axis}]" for axis in range(len(shape))]
+            pairs = zip(shape, unnamed, strict=True)
+            symbols[value.name] = tuple("" if isinstance(size, int) else size or name for size, name in pairs)
+    return symbols
+
+
+def _variations(judge: Judge, case: Case, plain: Verdict) -> Iterator[Variation]:
+    inputs = _own_inputs(judge, case.fragment)
+    if plain.stage is not Stage.COMPILE:  # a program that cannot run here never sees its values
+        # A compiler that quantises is calibrated on the inputs, so a NaN or an infinity would spoil every scale.
+        quantises = isinstance(case.subject, Compiler) and case.subject.precision == QUANTISED
+        yield from other_values(inputs, special=not quantises)
+    yield from other_sizes(inputs, _symbols(judge, case.fragment, inputs))
+
+
+def _not_judged(verdict: Verdict) -> None:
+    if verdict.outcome is Outcome.INVALID:
+        raise NoVerdict(f"the model does not take them ({one_line(verdict.message, 100)})")
+    if verdict.outcome is Outcome.INCONCLUSIVE or verdict.disputed:
+        raise NoVerdict(one_line(verdict.message, 200))
+
+
+def _specified_part(judge: Judge, case: Case, folder: Path) -> tuple[Case, str]:
+    """Return the case without the ops whose result is open or rests on one that is, and the reason if there are any."""
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        stack.callback(judge.references.reset)
+        for dialect, graph in forms_of(case.fragment, judge, Store(scratch)):
+            reasons = open_results(graph, trace_of(dialect, graph), _follows_eager(case.subject))
+            if not reasons:
+                return case, ""
+            reason = f"{next(iter(reasons.values()))}, where the specification leaves the result open"
+            part = cut_out(dialect, graph, graph.around(reasons, up=0, down=len(graph.nodes)), expose=True)
+            if part is None:
+                raise NoVerdict(reason)
+            path = dialect.save(part, folder, "model")
+            fragment = load_file(path, inputs=None if path.suffix == ".py" else folder / "inputs.npz")
+            return replace(case, fragment=fragment), reason
+    raise NoVerdict("it fails on them, but its ops cannot be listed, to see whether the result is specified")
+
+
+def _failure_on(variation: Variation, judge: Judge, case: Case, check: Check, folder: Path) -> Failure | None:
+    """Return the failure on these inputs, or `None` if they pass. Raises `NoVerdict` if neither can be said."""
+    case = replace(case, fragment=replace(case.fragment, inputs=variation.inputs))
+    verdict = check(case)
+    _not_judged(verdict)
+    if not verdict.outcome.is_failure:
+        return None
+    part, reason = _specified_part(judge, case, folder)
+    if reason:
+        verdict = check(part)
+        _not_judged(verdict)
+        if not verdict.outcome.is_failure:
+            raise NoVerdict(reason)
+    return Failure(variation, part, verdict, reason)
+
+
+def vary(judge: Judge, case: Case, plain: Verdict, check: Check, folder: Path) -> Varied:
+    """Look for inputs that fail. `plain` is the verdict on the model's own, and `folder` may get a part of it."""
+    found = Varied()
+    for variation in _variations(judge, case, plain):
+        try:
+            found.failure = _failure_on(variation, judge, case, check, folder)
+        except (Invalid, NoVerdict) as error:
+            found.unjudged[variation.name] = one_line(error, 240)
+            continue
+        if found.failure:
+            break
+        found.passed.append(variation.name)
+    return found

@@ -1,0 +1,1 @@
+"""Takes one `reduce` from the user's model to its output folder."""

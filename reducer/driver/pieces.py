@@ -1,0 +1,134 @@
+"""Checks a model in pieces, where the whole amplifies rounding so much that a faulty kernel could hide in it."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from nnrepro.core.errors import Invalid, NoVerdict
+from nnrepro.core.fragment import Fragment, OnnxFragment
+from nnrepro.core.scratch import scratch_folder
+from nnrepro.core.text import counted, percentage
+from nnrepro.core.verdict import Outcome, Signature, Stage, Verdict, invalid
+from nnrepro.judge.case import Case
+from nnrepro.judge.judge import Judge
+from nnrepro.load.loading import load_file
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.graph import Graph
+from nnrepro.reducer.ir.store import Store
+from nnrepro.reducer.ir.windows import windows, with_patterns_whole, working_keys
+
+WIDTH = 4
+"""Ops in a window. That holds the usual fusions, and too few layers for rounding to build up."""
+
+
+class Examined(NamedTuple):
+    verdict: Verdict
+    piece: Graph | None = None
+    """The piece that is wrong, if only a piece is."""
+
+
+def _located(verdict: Verdict, piece: Graph) -> Verdict:
+    """Name the op in place of the piece's output, whose number means nothing to the user."""
+
+    def named(match: re.Match[str]) -> str:
+        node = piece.producer.get(piece.outputs[int(match[1])]) if int(match[1]) < len(piece.outputs) else None
+        if node is None:
+            return "a tensor that is written to"
+        return f"the result of {node.op} ({node.origin})" if node.origin else f"the result of {node.op}"
+
+    message = re.sub(r"\binput \d+ after the run", "a tensor that is written to", verdict.message, count=1)
+    message = re.sub(r"\boutput (\d+)", named, message, count=1)
+    return replace(verdict, message=f"in a piece of the model, fed the reference's values: {message}")
+
+
+def _noted(verdict: Verdict, note: str) -> Verdict:
+    return replace(verdict, message=f"{verdict.message}; {note}" if verdict.message else note)
+
+
+def _together(whole: Verdict, pieces: list[Verdict], width: int) -> Verdict:
+    """Return the verdict on a model of which no piece is wrong."""
+    resolutions = [piece.resolution for piece in pieces if piece.resolution is not None]
+    if len(resolutions) < len(pieces):
+        unseen = next(piece for piece in pieces if piece.resolution is None)
+        note = f"some of its pieces could not be judged ({unseen.outcome})"
+        return _noted(whole, note)
+    resolution = max(resolutions)
+    if whole.resolution is not None and whole.resolution <= resolution:
+        return _noted(whole, f"its pieces of {counted(width, 'op')} agree too")
+    as_a_whole = "any error" if whole.resolution is None else f"an error below {percentage(whole.resolution)}"
+    note = (
+        f"the whole model can hide {as_a_whole}, so it was also checked in pieces of {counted(width, 'op')}; "
+        "a fault that needs more ops than that can still hide"
+    )
+    outcome = Outcome.COMPILED if whole.outcome is Outcome.COMPILED else Outcome.PASS
+    return replace(_noted(whole, note), signature=Signature(outcome, Stage.COMPARE), resolution=resolution)
+
+
+def in_pieces(whole: Verdict, dialect: Dialect, graph: Graph, check: Callable[[Graph], Verdict]) -> Examined:
+    """Check windows of several ops; and single ops, if nothing else gives a resolution.
+
+    Only wrong results count against the compiler. A piece that it refuses is no part of the user's model.
+    """
+    verdict = whole
+    for width in (WIDTH, 1):
+        is_settled = verdict.resolution is not None or whole.outcome is Outcome.MISMATCH
+        if len(working_keys(graph)) <= width or (width == 1 and is_settled):
+            continue
+        pieces = []
+        for piece in windows(dialect, graph, width):
+            found = check(piece)
+            if found.outcome is Outcome.FALLBACK:
+                named = re.findall(r"\w+", found.message)
+                if wider := with_patterns_whole(dialect, graph, piece, named):
+                    piece, found = wider, check(wider)
+            if found.outcome is Outcome.MISMATCH:
+                return Examined(_located(found, piece), piece)
+            pieces.append(found)
+        verdict = _together(whole, pieces, width)
+    return Examined(verdict)
+
+
+def forms_of(fragment: Fragment, judge: Judge, store: Store) -> Iterator[tuple[Dialect, Graph]]:
+    if isinstance(fragment, OnnxFragment):
+        from nnrepro.reducer.onnx.dialect import forms
+
+        return forms(fragment, judge.references, store)
+    from nnrepro.reducer.torch import capture
+
+    return capture.forms(fragment, lambda reason: None)
+
+
+def check_and_keep(judge: Judge, case: Case, folder: Path | None) -> tuple[Verdict, Fragment]:
+    """Return the verdict, and the model that shows it. That is a piece, saved in `folder`, if only a piece is wrong."""
+    whole = judge.check(case)
+    if not whole.is_coarse:
+        return whole, case.fragment
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack, contextlib.suppress(Invalid):
+        stack.callback(judge.references.reset)
+        store = Store(scratch)
+        fragment = case.fragment
+        if not isinstance(fragment, OnnxFragment) and not case.compiler.runner.compile_torch:
+            fragment = judge.exported(case, scratch / "exported.onnx")  # or each piece would need an export of its own
+        for dialect, graph in forms_of(fragment, judge, store):
+
+            def check(piece: Graph, dialect: Dialect = dialect) -> Verdict:
+                try:
+                    return judge.check(replace(case, fragment=dialect.write(piece, scratch / "piece", store)))
+                except (Invalid, NoVerdict) as error:
+                    return invalid(error)
+
+            verdict, piece = in_pieces(whole, dialect, graph, check)
+            if piece is None or folder is None:
+                return verdict, case.fragment
+            path = dialect.save(piece, folder, "model")
+            return verdict, load_file(path, inputs=None if path.suffix == ".py" else folder / "inputs.npz")
+    note = "it could not be cut into pieces for a closer look"
+    return _noted(whole, note), case.fragment
+
+
+def check_closely(judge: Judge, case: Case) -> Verdict:
+    """Check the whole model, and then its pieces if that is too coarse."""
+    return check_and_keep(judge, case, None)[0]

@@ -1,0 +1,74 @@
+"""What a reduction found, and its `result.json`."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from nnrepro.core.errors import InputError
+from nnrepro.core.verdict import Outcome, Stage
+from nnrepro.entries.formats import require_version, validation_message
+
+FORMAT = 1
+FILE = "result.json"
+StopReason = Literal["minimal", "budget", "interrupted", "running", "narrowed", "side find"]
+
+
+class Reduction(BaseModel):
+    """One reduced bug. `result.json` holds the same, but for `folder` and `code`."""
+
+    format: int = FORMAT
+    folder: Path = Field(exclude=True)
+    code: str = Field("", exclude=True, repr=False)
+    """The fragment's text."""
+    ops_before: int
+    ops_after: int
+    bytes: int
+    checks: int
+    explain_checks: int = 0
+    seconds: float
+    outcome: Outcome
+    stage: Stage
+    signature: str
+    message: str
+    stop_reason: StopReason
+    original_weights: bool
+    """Whether the model, its inputs or its twin hold any of the user's data."""
+    remains: list[str] = []
+    """These are the first few places where they do."""
+    verified: bool = False
+    """Whether the written files failed the same way when checked again."""
+    failure_rate: tuple[int, int] | None = None
+    """For a flaky failure: failures, and runs."""
+    compiler: str | None = None
+    release: str | None = None
+    simulator: str = ""
+    check: str | None = None
+    conditions: list[str] = []
+    incidental: list[str] = Field([], repr=False)
+    passes: list[str] = []
+    """The compiler's passes that are at fault. It is empty if none is, or if none was found."""
+    blame: str = ""
+    """A sentence or two on where in the compiler the fault is, or on why that is not known."""
+    workaround: str | None = None
+    """The compiler's own code, with which the reduced model was seen to pass."""
+    levels: dict[str, Outcome] = {}
+    """The outcome at each other optimisation level or backend that was tried."""
+    origins: list[str] = []
+    notes: list[str] = []
+    history: list[tuple[float, int, int]] = Field([], repr=False)
+    """Seconds, ops and tensor elements after each step."""
+    log: str = Field("", repr=False)
+
+
+def read_result(folder: Path) -> Reduction:
+    path = folder / FILE
+    try:
+        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        require_version(path, data, FORMAT)
+        return Reduction.model_validate({**data, "folder": folder})
+    except ValidationError as error:
+        raise InputError(validation_message(path, error, Reduction)) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}); reduce the model again") from error

@@ -1,0 +1,65 @@
+"""Cuts a graph into short runs of ops, each fed the values that the reference computed."""
+
+from collections.abc import Collection, Iterator
+
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.edits import cut_to, depends_on_inputs
+from nnrepro.reducer.ir.graph import Graph
+
+_QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+_PATTERN_RADIUS = 3
+
+
+def working_keys(graph: Graph) -> list[int]:
+    """Return the nodes that compute something from the inputs. Views and changes of representation do not count."""
+    varying = depends_on_inputs(graph)
+    return [
+        node.key
+        for node in graph.nodes
+        if varying.intersection((*node.outputs, *graph.written_by(node)))
+        and node.op not in (_QUANTISE, _DEQUANTISE)
+        and (node.view_of is None or node.writes)
+    ]
+
+
+def _with_wrappers(graph: Graph, keys: set[int]) -> set[int]:
+    """Add what makes these ops what they are: the views that they read and write, and their quantisation."""
+    kept = set(keys)
+    for node in reversed(graph.nodes):
+        if node.key in kept:
+            made_by = [graph.producer[name] for name in node.inputs if name in graph.producer]
+            kept.update(
+                parent.key
+                for parent in made_by
+                if parent.op == _DEQUANTISE or (parent.view_of is not None and not parent.writes)
+            )
+    for node in graph.nodes:
+        if node.op == _QUANTISE and any(parent.key in keys for parent in graph.parents[node.key]):
+            kept.add(node.key)
+    return kept
+
+
+def with_patterns_whole(dialect: Dialect, graph: Graph, piece: Graph, ops: Collection[str]) -> Graph | None:
+    """Widen a piece around these ops. A compiler may take an op only inside a pattern, such as the Erf of a Gelu."""
+    centres = [node.key for node in piece.nodes if node.op in ops]
+    if not centres:
+        return None
+    with_readers = graph.around(centres, 0, _PATTERN_RADIUS)
+    pattern = (graph.around(centres, _PATTERN_RADIUS) | with_readers) & set(working_keys(graph))
+    return cut_to(dialect, graph, _with_wrappers(graph, pattern | set(piece.keys)), expose=True)
+
+
+def windows(dialect: Dialect, graph: Graph, width: int) -> Iterator[Graph]:
+    """Yield a few graphs that together hold every run of `width` ops, or at least its greater half.
+
+    Each holds many windows side by side, with gaps between them, since starting a compiler costs more than an op does.
+    """
+    keys, stride = working_keys(graph), max(1, width // 2)
+    period = 2 * width if width > 1 else 3
+    seen: list[set[int]] = []
+    for shift in range(0, period, stride):
+        chosen = {key for position, key in enumerate(keys) if (position - shift) % period < width}
+        if chosen and not any(chosen <= earlier for earlier in seen):
+            seen.append(chosen)
+            if piece := cut_to(dialect, graph, _with_wrappers(graph, chosen), expose=True):
+                yield piece

@@ -1,0 +1,85 @@
+"""The one object that a pass works on: a `Problem` whose candidates are graphs."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from nnrepro.core.settings import Settings
+from nnrepro.core.verdict import Outcome, Verdict
+from nnrepro.judge.case import Look
+from nnrepro.reducer.ir.dialect import Dialect
+from nnrepro.reducer.ir.graph import Graph
+from nnrepro.reducer.oracle.checker import Checker
+from nnrepro.reducer.oracle.problem import Problem
+
+
+@dataclass(kw_only=True)
+class GraphProblem(Problem[Graph]):
+    dialect: Dialect
+    checker: Checker
+    settings: Callable[[], Settings]
+    """Returns the limits for the next check."""
+    on_idle: Callable[[Future[Verdict]], None] = lambda awaited: None
+    """This is called before waiting for a check, while there is room for more."""
+    side_finds: dict[str, tuple[Graph, Verdict]] = field(default_factory=dict)
+    """For each other failure seen, this holds the smallest graph that showed it."""
+    visited: frozenset[object] = frozenset()
+
+    @property
+    def graph(self) -> Graph:
+        return self.best
+
+    def sort_key(self, candidate: Graph) -> tuple[float, ...]:
+        return candidate.sort_key
+
+    def submit(self, candidate: Graph, attempt: int = 0) -> Future[Verdict]:
+        return self.submit_under(self.settings(), candidate, attempt)
+
+    def submit_under(self, limits: Settings, candidate: Graph, attempt: int = 0) -> Future[Verdict]:
+        # A rough check looks only at the reference, which is no help against a fault that it has too.
+        difference = self.goal.verdict.difference
+        look = Look.CLOSE if difference and difference.is_the_references_too else Look.ROUGH
+        return self.checker.submit(self.dialect, candidate, limits, attempt, look)
+
+    def _state(self, step: str) -> object:
+        return step, self.repeats, tuple((node.key, node.op, node.inputs) for node in self.graph.nodes)
+
+    def has_seen(self, step: str) -> bool:
+        return self._state(step) in self.visited
+
+    def is_new_to(self, step: str) -> bool:
+        """Say whether `step` has yet to see these nodes, and note that it now has.
+
+        Smaller sizes seldom change what a cut does.
+        """
+        is_new = not self.has_seen(step)
+        self.visited |= {self._state(step)}
+        return is_new
+
+    def restart(self, graph: Graph, verdict: Verdict) -> None:
+        self.best, self.verdict = graph, verdict
+        self.visited = frozenset()
+
+    def _is_smaller(self, candidate: Graph) -> bool:
+        return bool(candidate.nodes) and super()._is_smaller(candidate)
+
+    def _wait_for(self, future: Future[Verdict]) -> Verdict:
+        if not future.done() and self.checker.has_room:
+            self.on_idle(future)
+        return future.result()
+
+    def _report(self, candidate: Graph, verdict: Verdict, accepted: bool) -> None:
+        if accepted:
+            self.checker.drop_waiting()
+        elif self._is_side_find(verdict):
+            known = self.side_finds.get(str(verdict.signature))
+            if known is None or candidate.sort_key < known[0].sort_key:
+                self.side_finds[str(verdict.signature)] = candidate, verdict
+        super()._report(candidate, verdict, accepted)
+
+    def _is_side_find(self, verdict: Verdict) -> bool:
+        # Candidates run under a shortened timeout, and fall back where a cut has broken a pattern.
+        # A mismatch that the goal refused is drift.
+        drifted = verdict.outcome is Outcome.MISMATCH and self.goal.verdict.outcome is Outcome.MISMATCH
+        is_our_doing = verdict.outcome in (Outcome.TIMEOUT, Outcome.FALLBACK)
+        return verdict.outcome.is_failure and not drifted and not is_our_doing

@@ -1,0 +1,72 @@
+"""Holds all that is known about the one failure that a bundle reports."""
+
+from dataclasses import dataclass, field
+
+from nnrepro.core.settings import Settings
+from nnrepro.core.verdict import Outcome, Verdict
+from nnrepro.entries.entry import Failure, Record
+from nnrepro.hosts.registry import Compiler
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Says where in the compiler the failure was traced to."""
+
+    passes: list[str]
+    workaround: str | None
+    release: str = ""
+    """The search was made on this release, if that is known."""
+    summary: str = ""
+
+
+@dataclass
+class Reported:
+    record: Record
+    compiler: Compiler
+    twin: bool
+    settings: Settings
+    python: str | None
+    """This is the interpreter that has the compiler."""
+    release: str = ""
+    verdict: Verdict | None = None
+    """This is `None` if the compiler cannot run here, so that only the entry's record tells of the failure."""
+    agreeing: dict[str, list[str]] = field(default_factory=dict)
+    """These are the other compilers that get the model right, with their releases."""
+    unanswered: list[str] = field(default_factory=list)
+    """These other compilers were stopped before they had answered."""
+    fault: Fault | None = None
+    as_run: Compiler | None = None
+    """This is the compiler with any further options that the failure needs, and with nothing private in them."""
+
+    @property
+    def public(self) -> Compiler:
+        """The compiler as the script and the issue show it."""
+        return self.as_run or self.compiler
+
+    @property
+    def spellings(self) -> set[str]:
+        """A record of this failure names the compiler in one of these ways."""
+        return {str(self.compiler), str(self.public)}
+
+    @property
+    def known(self) -> list[Failure]:
+        return [f for f in self.record.failures if f.compiler in self.spellings and f.twin == self.twin]
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.verdict.outcome if self.verdict else self.known[0].outcome
+
+    @property
+    def is_flaky(self) -> bool:
+        return any(failure.flaky for failure in self.known)
+
+    @property
+    def is_the_entrys_own(self) -> bool:
+        """Return whether this is the entry's first failure, the only one that its title, source and conditions fit."""
+        if not self.known or self.known[0] is not self.record.failures[0]:
+            return False
+        if self.verdict is None:
+            return True
+        first = self.known[0]
+        is_open = first.flaky or not first.signature
+        return str(self.verdict.signature) in first.signature or (is_open and first.outcome is self.outcome)

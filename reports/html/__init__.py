@@ -1,0 +1,1 @@
+"""Writes reports as HTML pages that load nothing."""

@@ -1,0 +1,169 @@
+"""Runs a model one op at a time: once for the truth, and several times beside it as a correct compiler might."""
+
+import itertools
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nnrepro.runners.reference.arithmetic import (
+    HALVES,
+    LARGEST_FLOAT16,
+    UNITS,
+    Arithmetic,
+    as_type,
+    coarsest,
+    storage_of,
+)
+from nnrepro.runners.reference.honest_runs import FEW_ELEMENTS, HonestRuns
+from nnrepro.runners.reference.kernel_errors import Op
+from nnrepro.runners.reference.kinds import FIXED_RANGES, KEEP_THE_SCALE, Kind
+from nnrepro.runners.reference.rounder import Rounder
+from nnrepro.runners.reference.scales import Scales
+from nnrepro.runners.reference.values import Value, expectation, members_of, sample
+
+_QUANTISED_LEVEL = 0.01
+"""Rounding to 8 bits moves a tensor by about this fraction of its size."""
+_JUMP = 20.0
+"""An op that multiplies the honest error by less than this is not singled out."""
+
+
+def passes(arithmetic: Arithmetic, runs: int) -> list[int]:
+    """Return the number of honest runs in each pass over a model. A first pass with none only learns the `Scales`."""
+    return [0, runs] if arithmetic.quantises else [runs]
+
+
+class Simulation:
+    def __init__(self, arithmetic: Arithmetic, runs: int, scales: Scales) -> None:
+        self.arithmetic, self.runs, self.scales = arithmetic, runs, scales
+        self.rounder = Rounder(arithmetic, scales, runs)
+        self.precision = coarsest(arithmetic.precision)
+        """The coarsest float type met so far."""
+        self.amplifier = ""
+        """A sentence on the op at which the honest error grows most, if one stands out."""
+        self.is_finite = True
+        """Whether no op so far has made an inf or a NaN."""
+        self._largest_jump = _JUMP
+        self._numbers = itertools.count(1)
+
+    def source(self, array: Any, is_constant: bool) -> Value:
+        """Make the value of an input or a weight."""
+        storage = storage_of(array.dtype.name)
+        if storage in HALVES:
+            array = as_type(array, "float32")
+        value = Value(array, storage, is_constant=is_constant, scale=next(self._numbers))
+        if storage and self.arithmetic.quantises:
+            self.scales.cover(value.scale, array, is_symmetric=is_constant)
+        self.precision = coarsest(self.precision, storage)
+        return value
+
+    def expectation(self, value: Value, dtype: str, witness: Any = None) -> dict[str, Any]:
+        least = 0.0
+        if value.is_float:
+            least = self.arithmetic.rounding(value.truth, value.storage)
+            if self.arithmetic.quantises and value.extremes is None:
+                least = np.maximum(least, 0.6 * self.scales.step(value.scale))
+        return expectation(value, dtype, least, witness)
+
+    def apply(self, op: Op, operands: list[Value]) -> list[Value]:
+        """Return the results of one op."""
+        data = [position for position, value in enumerate(operands[: op.data]) if value.is_float]
+        storages = [value.storage for value in operands if value.storage]
+        truth_type = self.arithmetic.truth_type(storages)
+        truths = op.precise([as_type(value.truth, truth_type) for value in operands])
+        results = [self._result(op, operands, *pair) for pair in zip(truths, op.storages(truths), strict=True)]
+        if op.kind is Kind.SHAPE or not results:
+            return results
+        op = replace(op, kind=_kind_in_effect(op, [operands[position] for position in data], results))
+        if self.arithmetic.quantises:
+            self._learn_scales(op, [operands[position] for position in data], results)
+        if not self.runs or self._is_exact(op, operands, data, results):
+            return [_folded(result) for result in results]
+
+        call = HonestRuns(self.rounder, op, operands, data, results)
+        results = call.stepped() if op.kind in (Kind.STEP, Kind.CHOICE) else call.rounded()
+        if op.index_axis is not None:
+            results = [replace(results[0], members=members_of(operands[0], op.index_axis))]
+        return [self._with_level(op, operands, result) for result in results]
+
+    def _result(self, op: Op, operands: list[Value], truth: Any, storage: str) -> Value:
+        if storage in ("float32", "bfloat16") and isinstance(truth, np.ndarray) and truth.dtype == np.float64:
+            narrow = truth.astype(np.float32)
+            if not np.isfinite(narrow).all():  # no compiler has more range than float32 for such a model
+                truth = np.where(np.isfinite(narrow), truth, narrow)
+        if storage and isinstance(truth, np.ndarray) and op.kind is not Kind.MOVE:
+            largest = LARGEST_FLOAT16 if self.arithmetic.stored_in(storage) == "float16" else sys.float_info.max
+            self.is_finite &= bool(np.abs(truth).max(initial=0) <= np.float64(largest))
+        self.precision = coarsest(self.precision, storage)
+        return Value(
+            truth,
+            storage,
+            is_constant=op.kind is Kind.SHAPE or all(value.is_constant for value in operands),
+            follows_a_choice=any(value.follows_a_choice for value in operands),
+            shape_slack=max((value.shape_slack for value in operands), default=0),
+            scale=next(self._numbers),
+        )
+
+    def _learn_scales(self, op: Op, data: list[Value], results: list[Value]) -> None:
+        floats = [result for result in results if result.is_float]
+        for result in floats:
+            self.scales.cover(result.scale, result.truth)
+            self.scales.cover(result.scale, np.array(FIXED_RANGES.get(op.name, ())))
+        averages = any(word in op.name for word in KEEP_THE_SCALE)
+        if op.kind in (Kind.MOVE, Kind.CHOICE) or averages or (op.kind is Kind.STEP and not floats):
+            for first, second in itertools.pairwise([*data, *floats]):
+                self.scales.tie(first.scale, second.scale)
+
+    def _is_exact(self, op: Op, operands: list[Value], data: list[int], results: list[Value]) -> bool:
+        """Whether every correct compiler gives exactly the truth."""
+        if any(value.runs is not None for value in operands):
+            return False
+        if op.ranking and not (op.ranking["is_sorted"] and op.ranking["breaks_ties"]):
+            return False
+        floats = [result for result in results if result.is_float]
+        are_few = all(result.is_constant and np.size(result.truth) <= FEW_ELEMENTS for result in floats)
+        # A compiler may keep a half-precision constant in float32, however small it is.
+        if floats and are_few and not any(result.storage in HALVES for result in floats):
+            return True
+        if op.kind is Kind.MOVE or not (data or floats):
+            return True
+        if any(self.rounder.is_narrowed(operands[position]) for position in data):
+            return False
+        if op.kind is Kind.ARITHMETIC:
+            return all(self.arithmetic.holds_exactly(result.truth, result.storage) for result in floats)
+        return op.kind is Kind.CHOICE or (op.kind is Kind.STEP and not op.rounds_inside)
+
+    def _with_level(self, op: Op, operands: list[Value], result: Value) -> Value:
+        before = max((value.level for value in operands), default=0.0)
+        if not (result.is_float and result.runs):
+            return replace(result, level=before)
+        truth = sample(result.truth)
+        error = np.abs(sample(result.runs[-1]) - truth)
+        finite = np.isfinite(error)
+        size = float(np.linalg.norm(truth[finite]))
+        level = float(np.linalg.norm(error[finite])) / size if size else 0.0
+        before = max(before, _QUANTISED_LEVEL if self.arithmetic.quantises else self.arithmetic.unit(result.storage))
+        if level > 0.01 and level / before > self._largest_jump:
+            self._largest_jump = level / before
+            self.amplifier = f"the error jumps at {op.label}, from {before:.1e} to {level:.1e} of the values' size"
+        return replace(result, level=level)
+
+
+def _kind_in_effect(op: Op, data: list[Value], results: list[Value]) -> Kind:
+    """An op that turns floats into anything else is a step, and one that makes or narrows floats rounds them."""
+    tensors = [result for result in results if isinstance(result.truth, np.ndarray)]
+    if data and tensors and op.kind is not Kind.CHOICE and not any(result.is_float for result in tensors):
+        return Kind.STEP
+    if op.kind is Kind.MOVE and results[0].is_float:
+        finest = min((UNITS[value.storage] for value in data), default=0)
+        if finest < UNITS[results[0].storage] and (data or op.name in ("cast", "castlike", "tocopy")):
+            return Kind.ARITHMETIC
+    return op.kind
+
+
+def _folded(result: Value) -> Value:
+    """Round a small constant as the model says: it may be a size, and `Floor(10 * 0.7)` is 7 or 6 by the type."""
+    if result.is_float and result.is_constant and result.truth.size <= FEW_ELEMENTS:
+        return replace(result, truth=as_type(as_type(result.truth, result.storage), "float64"))
+    return result

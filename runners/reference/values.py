@@ -1,0 +1,163 @@
+"""A tensor as the truth and the honest runs have it, and the bound on its error that follows from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.ma  # `np.unique` would import it anew in each forked job
+
+from nnrepro.runners.reference.arithmetic import as_type
+
+DEVIATIONS = 6.0
+"""An element's bound, in standard deviations of the honest runs."""
+
+_SAMPLE = 20_000
+
+
+@dataclass(frozen=True)
+class Value:
+    truth: Any
+    """An array; or in ONNX a sequence or a map."""
+    storage: str = ""
+    """The float type in which the model keeps it, or "" if it is no float."""
+    runs: list[Any] | None = None
+    """The value in each honest run. `None` means that nothing has rounded it yet."""
+    is_constant: bool = False
+    """Whether it follows from weights and shapes alone."""
+    extremes: list[Any] | None = None
+    """After a step such as `Floor`: the results of pushing the step's input to either end of its bound."""
+    follows_a_choice: bool = False
+    """Whether it depends on an index that a near tie may decide."""
+    ranking: dict[str, Any] | None = None
+    """For the direct result of `ArgMax` or `TopK`: what any right answer has to satisfy."""
+    members: dict[str, Any] | None = None
+    """For the direct result of `NonZero`: see `members_of`."""
+    shape_slack: int = 0
+    """By how much rounding has changed a size on the way here, as it can before `NonZero`."""
+    scale: int = 0
+    """Identifies its quantisation scale; see `Scales`."""
+    level: float = 0.0
+    """Its honest error as a fraction of its size, over the whole tensor."""
+
+    @property
+    def is_float(self) -> bool:
+        return bool(self.storage) and isinstance(self.truth, np.ndarray)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.is_float or bool((self.truth == np.round(self.truth)).all())
+
+    def in_run(self, run: int) -> Any:
+        return self.truth if self.runs is None else self.runs[run]
+
+
+def sample(array: Any) -> Any:
+    """Return evenly spread elements, few enough for statistics to be quick."""
+    stride = 1 + array.size // _SAMPLE
+    return array.flat[:: stride | 1]
+
+
+def typical_size(array: Any) -> float:
+    """Return the median magnitude, leaving out zeros and what is not finite."""
+    sizes = np.abs(sample(array))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
+
+
+def gap(first: Any, second: Any) -> Any:
+    """Return how far apart the elements are: 0 for equal ones, NaNs included, and inf if only one is finite."""
+    same = first == second
+    if first.dtype.kind in "OUST":
+        return np.where(same, 0.0, np.inf)
+    if first.dtype.kind in "fc" and second.dtype.kind in "fc":
+        distance = np.asarray(np.abs(first - second))
+    else:
+        distance = np.asarray(np.abs(first.astype(np.complex128) - second.astype(np.complex128)))
+    if first.dtype.kind in "iu":
+        distance = np.where(same, 0.0, np.maximum(distance, 1))  # float64 cannot tell large integers apart
+    if not np.isfinite(distance).all():
+        both_nan = (first != first) & (second != second)
+        distance = np.where(same | both_nan, 0, np.where(np.isfinite(distance), distance, np.inf))
+    return distance
+
+
+def _deviation(value: Value) -> Any:
+    """Return each element's root mean square distance from the truth. It is inf where a run leaves the numbers."""
+    assert value.runs
+    squares = np.zeros(value.truth.shape)
+    for run, array in enumerate(value.runs):
+        distance = gap(array, value.truth)
+        if run == 0:
+            distance = np.where(np.isinf(distance), 0, distance)  # this run alone overflows: see `may_overflow`
+        squares += np.square(distance, dtype=np.float64)
+    return np.sqrt(squares / len(value.runs))
+
+
+def _smoothed(deviation: Any, truth: Any) -> Any:
+    """Raise each deviation to the median of the elements of about the same size, since a few runs can miss much.
+
+    Going by size keeps a mask of -1e9, or one unstable element, from excusing the others.
+    """
+    deviations, sizes = sample(deviation), np.abs(sample(truth))
+    usable = np.isfinite(deviations) & np.isfinite(sizes) & (sizes > 0)
+    deviations, exponents = deviations[usable], np.frexp(sizes[usable])[1]
+    medians = np.zeros(2200)  # one for each exponent of a float64, the negative ones from the end
+    for exponent in np.unique(exponents):
+        alike = np.sort(deviations[exponents == exponent])
+        medians[exponent] = alike[(alike.size - 1) // 2]
+    # A zero may be a small negative number after a Relu, which another rounding leaves just above zero.
+    at_zero = medians[medians > 0].min() if medians.any() else 0.0
+    floor = np.where(truth == 0, at_zero, medians[np.frexp(np.abs(truth))[1]])
+    return np.maximum(deviation, np.where(np.isfinite(truth), floor, 0))
+
+
+def bound_of(value: Value, least_deviation: Any = 0.0) -> Any:
+    """Return how far from the truth a correct compiler may put each element."""
+    least = np.nan_to_num(DEVIATIONS * np.broadcast_to(least_deviation, value.truth.shape), nan=0, posinf=0)
+    if value.runs is None:
+        return least
+    if value.extremes is not None:
+        bound = np.zeros(value.truth.shape)
+        for array in (*value.extremes, *value.runs[1:]):
+            bound = np.maximum(bound, gap(array, value.truth))
+        return bound + least
+    deviation = _deviation(value)
+    if value.is_float:
+        return np.maximum(DEVIATIONS * _smoothed(deviation, value.truth), least)
+    if value.follows_a_choice:
+        return np.where(deviation > 0, np.inf, 0)  # a few runs do not show every index that is nearly tied
+    return DEVIATIONS * deviation
+
+
+def members_of(mask: Value, index_axis: int) -> dict[str, Any]:
+    """Return which elements `NonZero` has to list, and which it may."""
+    size, bound = np.abs(mask.truth.astype(np.float64)), bound_of(mask)
+    return {"certain": np.asarray(~(size <= bound)), "possible": np.asarray(size + bound != 0), "axis": index_axis}
+
+
+def expectation(value: Value, dtype: str, least_deviation: Any, witness: Any = None) -> dict[str, Any]:
+    """Describe an output for `nnrepro.judge.compare.Expectation`.
+
+    `witness` is a result that is right by definition, as eager PyTorch's is. The bound is widened to hold it.
+    """
+    truth, bound = value.truth, bound_of(value, least_deviation)
+    is_smooth = value.is_float and value.extremes is None
+    may_overflow = np.zeros(truth.shape, bool)
+    if value.is_float:
+        may_overflow = ~np.isfinite(as_type(truth, value.storage)) | ~np.isfinite(value.in_run(0))
+        may_overflow &= np.isfinite(truth)
+    if witness is not None:
+        distance = gap(as_type(witness, "float64"), truth)
+        may_overflow |= np.isinf(distance) & np.isfinite(truth) if value.is_float else False
+        distance = np.where(may_overflow & np.isinf(distance), 0, distance)
+        bound = np.maximum(bound, distance * DEVIATIONS / 2 if is_smooth else distance)
+    return {
+        "truth": truth,
+        "dtype": dtype,
+        "bound": np.asarray(bound),
+        "is_smooth": is_smooth,
+        "may_overflow": np.asarray(may_overflow),
+        "shape_slack": value.shape_slack,
+        "ranking": value.ranking,
+        "members": value.members,
+    }

@@ -1,0 +1,174 @@
+"""Rockchip's RKNN-Toolkit2 for the RK3588's NPU, and its simulator."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Callable
+
+from nnrepro.runners.interface import (
+    QUANTISED,
+    SIMULATOR,
+    NotApplicable,
+    Runner,
+    Setup,
+    Unavailable,
+    left_to_host,
+    plainly,
+    simulated_by,
+    stage,
+)
+from nnrepro.runners.worker.flags import require_keywords
+from nnrepro.runners.worker.onnx_models import is_quantised, with_fixed_shapes
+from nnrepro.runners.worker.rknn_passes import PASSES
+
+
+def prepare(kind: str) -> None:
+    os.environ["TQDM_DISABLE"] = "1"  # a progress bar would run into the line of an error
+    import rknn.api  # noqa: F401
+
+
+def _reason(error: ValueError) -> str:
+    """The toolkit raises every error with its traceback as the text. Keep the innermost function, and what it said."""
+    functions = re.findall(r", in rknn\.api\.(?!rknn_log)[\w.]*\.(\w+)$", str(error), re.M)
+    said = re.split(r"^  File .*\n(?:    .*\n)*", str(error), flags=re.M)[-1]
+    return f"{''.join(functions[-1:])}: {' '.join(said.replace('ValueError: ', '').split())}"
+
+
+@plainly(lambda toolkit, quantises: toolkit.build(do_quantization=quantises, dataset="dataset.txt"))
+def _build(toolkit: Any, quantises: bool) -> None:
+    """Keep what the native compiler prints, since only that says where each layer runs."""
+    stdout = os.dup(1)
+    with open("build.log", "wb") as log:
+        os.dup2(log.fileno(), 1)
+    try:
+        toolkit.build(do_quantization=quantises, dataset="dataset.txt")
+    finally:
+        os.dup2(stdout, 1)
+
+
+def _on_cpu() -> list[str]:
+    log = Path("build.log").read_text(errors="replace")
+    layers = re.findall(r"^D RKNN: \[\S+\] \d+ +(\w+) +\w+ +(NPU|CPU|GPU) ", log, re.M)
+    if not layers:
+        raise Unavailable("this release of RKNN-Toolkit2 does not list its layers, so a fallback could not be seen")
+    # These layers only pass data on.
+    working = [layer for layer in layers if layer[0] not in ("InputOperator", "OutputOperator", "Reshape")]
+    if not working:
+        return ["the whole graph"]
+    return [operator for operator, target in working if target != "NPU"]
+
+
+def _given(array: Any) -> Any:
+    """The toolkit takes no scalars, and every floating-point type as float32."""
+    if not array.ndim:
+        raise NotApplicable("RKNN-Toolkit2's Python API cannot pass a scalar input")
+    return array.astype("float32") if array.dtype.kind == "f" else array
+
+
+def _as_declared(outputs: list[Any], model: Any) -> list[Any]:
+    """The simulator returns every floating-point type as float32."""
+    import onnx
+
+    dtypes = [onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type) for port in model.graph.output]
+    return [array.astype(dtype) if dtype.kind == "f" else array for array, dtype in zip(outputs, dtypes)]
+
+
+def _write_dataset(arrays: list[Any]) -> None:
+    import numpy as np
+
+    with open("dataset.txt", "w") as dataset:
+        for index, array in enumerate(arrays):
+            np.save(f"input{index}.npy", array)
+            dataset.write(f"input{index}.npy ")
+
+
+def compile_onnx(path: str, inputs: dict[str, Any], precision: str, flags: dict[str, Any]) -> Callable[..., Any]:
+    import onnx
+    from rknn.api import RKNN
+
+    model = with_fixed_shapes(path, inputs)
+    onnx.save(model, "fixed.onnx")
+    toolkit = RKNN(verbose=True)
+    # The default calibration takes the least and the greatest value. Level 3 would change a QDQ model's scales.
+    settings = {"target_platform": "rk3588", "optimization_level": 2 if is_quantised(model) else 3}
+    if flags:
+        require_keywords(flags, toolkit.config, [])
+        settings.update(flags)
+    try:
+        toolkit.config(**settings)
+        toolkit.load_onnx("fixed.onnx")
+        # The toolkit has dropped the inputs that nothing reads.
+        names = [port.name for port in toolkit.rknn_base.ir.model.graph.input if port.name in inputs]
+        if precision == "int8":
+            _write_dataset([_given(inputs[name]) for name in names])
+        stage("compile")
+        _build(toolkit, precision == "int8" and not is_quantised(model))
+        toolkit.export_rknn("model.rknn")
+    except ValueError as error:
+        if "in dataset.txt not match input num" in str(error):
+            raise NotApplicable("RKNN-Toolkit2 drops an input, and does not say which to calibrate on") from None
+        raise ValueError(_reason(error)) from None
+    left_to_host(_on_cpu())
+
+    def run(inputs: dict[str, Any]) -> list[Any]:
+        simulated_by("RKNN-Toolkit2's simulator")
+        arrays = [_given(inputs[name]) for name in names]
+        try:
+            toolkit.init_runtime()
+            outputs = toolkit.inference(arrays, data_format=["nchw"] * len(arrays))
+        except ValueError as error:
+            raise ValueError(_reason(error)) from None
+        if outputs is None:
+            raise RuntimeError("inference gave nothing:")
+        if len(outputs) < len(model.graph.output):
+            raise NotApplicable("the model compiles, but RKNN-Toolkit2 leaves out outputs that are constants or inputs")
+        return _as_declared(outputs, model)
+
+    return run
+
+
+# Its own metadata asks for an old torch, which would bring CUDA, and for an OpenCV that needs a display's libraries.
+DEPENDENCIES = [
+    *(
+        "numpy<=1.26.4",
+        "onnx>=1.16.1,<=1.18.0",
+        "protobuf>=4.21.6,<=4.25.4",
+        "setuptools<80",
+        "onnxruntime",
+        "ml-dtypes",
+    ),
+    *("psutil", "ruamel.yaml", "scipy", "tqdm", "opencv-python-headless", "fast-histogram", "torch"),
+]
+
+RUNNER = Runner(
+    name="rknn",
+    distribution="rknn-toolkit2",
+    install="-c rknn==2.5.0, which installs rknn-toolkit2 apart, since it needs an older NumPy",
+    licence="Rockchip's RKNN SDK License",
+    setup=lambda release, options: Setup(
+        pythons=["3.12", "3.11"], packages=DEPENDENCIES, without_dependencies=[f"rknn-toolkit2=={release}"]
+    ),
+    prepare=prepare,
+    compile_onnx=compile_onnx,
+    fixes_shapes=True,
+    options={"precision": ["fp16", "int8"]},
+    precision=lambda options: QUANTISED if options["precision"] == "int8" else "float16",
+    reason_in_log={"run": r"^E inference: (Unsupport inputs.+)"},
+    abort_in_log=r"^E RKNN: \[\S+\] (.+)",
+    refusals=[
+        r"The Op of '(\w+)' is not supported",
+        r"Unsupport onnx (opset)",
+        r"Unsupport inputs\[\d+\]\.dtype: (\w+)",
+        r"The input \d+ of (\w+)\(.*?\) need to be constant",
+        r"The (input shape) .* is not support",
+        r"Found (Random) node",
+        r"The (\w+)\(.*?\) will cause the graph to be a dynamic graph",
+        r"Not Support (Dtype): \d+",
+        r"All outputs .* of model are (constants)",
+    ],
+    runs_on=lambda options: SIMULATOR,
+    variables=["RKNN_"],
+    passes=PASSES,
+)

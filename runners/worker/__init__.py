@@ -1,0 +1,1 @@
+"""The process that hosts a compiler, in the compiler's own interpreter."""

@@ -1,0 +1,1 @@
+"""What `nnrepro capture` puts into the user's interpreter, which may be Python 3.8 and lack nnrepro."""

@@ -1,0 +1,160 @@
+"""Runs one job in a forked child, within its limits, and leaves none of its processes behind."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from typing import Any, Callable
+
+LOG_BYTES = 32 << 10
+"""This much is kept from each end of a job's output."""
+POLL_SECONDS = 0.02
+JOB_FAILED = 70
+JOB_FAILED_MARK = "nnrepro's job raised "
+"""A compiler may exit with any status, so this mark in the log says that `JOB_FAILED` is ours."""
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_OMP_PAUSE_HARD = 2
+_LINUX = sys.platform == "linux"
+_LIBC = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """Make daemons that a job leaves behind our children, so that they can be found."""
+    if _LINUX:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def stop_thread_pools() -> None:
+    """Stop OpenMP's threads, or a forked child would wait for ever on threads that it does not inherit."""
+    if _LINUX:
+        with open("/proc/self/maps", errors="replace") as maps:
+            paths = {line.split(None, 5)[-1].strip() for line in maps if "/libgomp" in line}
+        for path in paths:
+            with contextlib.suppress(OSError, AttributeError):
+                ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_HARD)
+
+
+def _descendants() -> dict[int, int]:
+    """Return the resident bytes of every process below this one."""
+    table = {}
+    if _LINUX:
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                table[int(name)] = (int(fields[1]), int(fields[21]) * os.sysconf("SC_PAGE_SIZE"))
+    else:
+        with subprocess.Popen(["ps", "-axo", "pid=,ppid=,rss="], stdout=subprocess.PIPE) as listing:
+            rows = [[int(word) for word in line.split()] for line in listing.communicate()[0].splitlines()]
+        table = {pid: (parent, size << 10) for pid, parent, size in rows if pid != listing.pid}
+    found: dict[int, int] = {}
+    parents = {os.getpid()}
+    while parents:
+        parents = {pid for pid, (parent, _) in table.items() if parent in parents}
+        found.update((pid, table[pid][1]) for pid in parents)
+    return found
+
+
+def _bytes_in(folder: str) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return size
+
+
+def _kill_all(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for pid in _descendants():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.001)
+
+
+class _Log:
+    def __init__(self) -> None:
+        self._head = self._tail = b""
+        self._size = 0
+
+    def read(self, pipe: int) -> bool:
+        """Take in what the pipe holds. Return false at its end."""
+        chunk = os.read(pipe, 1 << 16)
+        room = LOG_BYTES - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-LOG_BYTES:]
+        self._size += len(chunk)
+        return bool(chunk)
+
+    def text(self) -> str:
+        dropped = self._size - len(self._head) - len(self._tail)
+        gap = f"\n[{dropped} bytes left out]\n".encode() if dropped else b""
+        return (self._head + gap + self._tail).decode("utf-8", "replace")
+
+
+def run(
+    job: Callable[[], None], folder: str, timeout: float, memory: int, control: int, started: Callable[[int], None]
+) -> dict[str, Any]:
+    """Fork, and call `job`. Anything readable on `control`, its end included, cancels the job.
+
+    `memory` also bounds what the job writes into its `folder`.
+    """
+    reader, writer = os.pipe()
+    given = _bytes_in(folder)
+    began = time.monotonic()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.setsid()
+            if _LINUX:
+                _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            os.dup2(writer, 1)
+            os.dup2(writer, 2)
+            job()
+            os._exit(0)
+        except BaseException as error:
+            os.write(writer, f"\n{JOB_FAILED_MARK}{error!r}\n".encode(errors="replace"))
+        finally:
+            os._exit(JOB_FAILED)
+    os.close(writer)
+    log = _Log()
+    limit = None
+    next_poll = began + POLL_SECONDS
+    watched = [control, reader]
+    try:
+        started(child)
+        while limit is None:
+            wait = POLL_SECONDS if reader in watched else 0.0005  # a job that closed its output is about to end
+            ready = select.select(watched, [], [], wait)[0]
+            if reader in ready and not log.read(reader):
+                watched.remove(reader)
+            finished, status = os.waitpid(child, os.WNOHANG)
+            if finished:
+                break
+            now = time.monotonic()
+            if control in ready:
+                limit = "cancelled"
+            elif now - began > timeout:
+                limit = "timeout"
+            elif now > next_poll:
+                if sum(_descendants().values()) > memory or _bytes_in(folder) - given > memory:
+                    limit = "memory"
+                # Listing processes is slow on a busy machine: spend a small share of the time on it.
+                next_poll = now + max(POLL_SECONDS, 20 * (time.monotonic() - now))
+    finally:
+        _kill_all(child)
+    while select.select([reader], [], [], 0)[0] and log.read(reader):
+        pass
+    os.close(reader)
+    code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return {"limit": limit, "code": code, "log": log.text(), "seconds": time.monotonic() - began}

@@ -1,0 +1,42 @@
+"""Runs a job with the compiler's passes watched, or some of them switched off. `nnrepro blame` asks for these."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from nnrepro.runners import interface
+from nnrepro.runners.worker import jobs
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Says how one check differs from a plain one."""
+
+    is_watched: bool = False
+    off: tuple[str, ...] = ()
+    level: str = ""
+    graph: str = ""
+    """A graph from an earlier trial, to be run in place of the model."""
+
+
+def run(kind: str, trial: dict[str, Any], **arguments: Any) -> Any:
+    """Run the job for this kind of model. What the runner reports goes into a file, so that it outlives a crash."""
+    passes = jobs.load_runner(arguments["source"]).passes
+    assert passes
+    asked = Trial(**trial)
+    with open(os.path.abspath("passes.note"), "w", buffering=1) as note, contextlib.ExitStack() as stack:
+        interface.on_pass = lambda event: print(json.dumps(event), file=note)
+        for level in passes.levels:
+            if level.name == asked.level:
+                stack.enter_context(level.selected())
+        if asked.off and passes.switched_off:
+            stack.enter_context(passes.switched_off(list(asked.off)))
+        if asked.graph and passes.running:
+            stack.enter_context(passes.running(asked.graph))
+        if asked.is_watched and passes.watched:
+            stack.enter_context(passes.watched())
+        return getattr(jobs, f"run_{kind}")(**arguments)

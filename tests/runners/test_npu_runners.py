@@ -1,0 +1,171 @@
+"""These run the vendors' real SDKs, under `pytest -m sdk`. Each skips unless `-c NAME==RELEASE` was used before."""
+
+import numpy as np
+import onnx
+import pytest
+from support import write_onnx
+
+from nnrepro.core.errors import NoVerdict
+from nnrepro.core.settings import Settings
+from nnrepro.entries.entry import Record, entry_text, load_entry
+from nnrepro.hosts.cache import is_whole
+from nnrepro.hosts.environments import folder_for
+from nnrepro.hosts.registry import interpreter_for, parse_compiler, variables_for
+from nnrepro.judge.case import Case
+from nnrepro.load.loading import load_file
+from nnrepro.reports.bundle.making import make_bundle
+
+pytestmark = pytest.mark.sdk
+
+QNN = "qnn==2.7.0"
+NNCASE = "nncase==2.11.0"
+RKNN = "rknn==2.5.0"
+RTX = "tensorrt-rtx==1.7.1.116"
+INT8 = ":precision=int8"
+
+IMAGE = "float[1,4,8,8]"
+CONV = "Conv<pads=[1,1,1,1], kernel_shape=[3,3]>"
+NEAREST = f'({IMAGE} x) => (float[1,4,13,11] y) <int64[4] s = {{1,4,13,11}}> {{ y = Resize<mode="nearest">(x, , , s) }}'
+GROUPED = "ConvTranspose<pads=[1,1,1,1], kernel_shape=[3,3], strides=[2,2], output_padding=[1,1], group=2>"
+SINE = f"({IMAGE} x) => ({IMAGE} y) {{ c = {CONV}(x, w) y = Sin(c) }}"
+DET = f"({IMAGE} x) => (float[1,4] y) {{ y = Det(x) }}"
+
+
+def cached(text):
+    compiler = parse_compiler(text)
+    if not is_whole(folder_for(compiler.runner, compiler.release, compiler.setup(compiler.release))):
+        pytest.skip(f"{text} is not installed; any check with -c {text} installs it")
+    return compiler
+
+
+def write(folder, graph):
+    """The graph may use the weights `w` of a convolution, and `v` of one with two groups."""
+    path = write_onnx(folder, f"g {graph}", opsets='"": 17')
+    model = onnx.load(path)
+    for name, channels in (("w", 4), ("v", 2)):
+        if f", {name})" in graph:
+            weights = np.random.default_rng(0).standard_normal((4, channels, 3, 3), np.float32) / 6
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, path)
+    return path
+
+
+@pytest.fixture
+def check(judge, tmp_path):
+    return lambda compiler, graph: judge.check(Case(load_file(write(tmp_path, graph)), cached(compiler)))
+
+
+@pytest.mark.parametrize("compiler", [QNN, QNN + INT8, NNCASE, RKNN, RKNN + INT8])
+def test_several_inputs_and_outputs_keep_their_places_whatever_is_unused_or_dynamic(check, compiler):
+    ports = f"(float[2] u, float[N,4,8,8] x, {IMAGE} z) => ({IMAGE} b, {IMAGE} a)"
+    graph = f"{ports} {{ a = {CONV}(x, w) c = {CONV}(z, w) b = Relu(c) }}"
+    verdict = check(compiler, graph)
+    assert verdict.outcome == "pass" and verdict.simulator
+
+
+@pytest.mark.parametrize(
+    ("compiler", "graph", "left"),
+    [
+        (QNN, f"({IMAGE} x) => (float[1,4] y) {{ c = {CONV}(x, w) y = Det(c) }}", "Det"),
+        (QNN + INT8, DET, "Det"),
+        (QNN, "(float[3,8] x) => (float[3,1] y) { y = ReduceL1<axes=[1]>(x) }", "ReduceL1"),
+        (QNN, "() => (float[2] y) <float[2] k = {1, 2}> { y = Neg(k) }", "the whole graph"),
+        (NNCASE, SINE, "Sin"),
+        (NNCASE, f"({IMAGE} x) => ({IMAGE} y) {{ y = Identity(x) }}", "the whole graph"),
+        (RKNN, SINE, "Sin"),
+    ],
+)
+def test_what_is_left_to_the_cpu_is_a_fallback(check, compiler, graph, left):
+    assert str(check(compiler, graph).signature) == f"fallback at compile: left to the CPU: {left}"
+
+
+@pytest.mark.parametrize(
+    ("compiler", "graph", "operator"),
+    [
+        (NNCASE, DET, "Det"),
+        (NNCASE, "(float[2,2] x) => (float[4] y) <int64[1] s = {4}> { y = Reshape<allowzero=1>(x, s) }", "allowzero"),
+        (NNCASE, NEAREST.replace("nearest", "cubic"), "Resize Mode cubic"),
+        (RKNN, "(float[3,8] x) => (int64[2,N] y) { y = NonZero(x) }", "NonZero"),
+        (RKNN, "(float[0,8] x) => (float[0,8] y) { y = Relu(x) }", "input shape"),
+        (RTX, DET, "Det"),
+        (RTX, "(int32[2,2] x) => (int32[2,2] y) { y = MatMul(x, x) }", "INT32"),
+    ],
+)
+def test_a_clean_refusal_is_unsupported(check, compiler, graph, operator):
+    signature = check(compiler, graph).signature
+    assert (signature.outcome, signature.operators) == ("unsupported", (operator,))
+
+
+def test_a_fallback_does_not_hide_a_wrong_result(check):
+    graph = f"({IMAGE} x) => (float[1,4,16,16] y) {{ t = {GROUPED}(x, v) y = Sin(t) }}"
+    assert check(NNCASE, graph).outcome == "mismatch"
+
+
+def test_an_abort_and_an_exit_are_signed_with_their_reasons(check):
+    aborted = check(RKNN + INT8, "(int32[1,4,8,8] x) => (int32[1,4,8,8] y) <int32[1] k = {3}> { y = Add(x, k) }")
+    assert str(aborted.signature).startswith("crash at compile: SIGABRT: Can not find quantize information")
+    exited = check(RKNN + INT8, f"({IMAGE} x) => (float[1,4,16,16] y) {{ y = {GROUPED}(x, v) }}")
+    assert str(exited.signature) == "error at run: exit status 1: scale_inf.shape error!"
+
+
+def test_nncase_says_why_its_native_code_aborts(check):
+    verdict = check(NNCASE, "(float[1,1,4] x) => (float[1,1,3] y) { y = MaxPool<kernel_shape=[2]>(x) }")
+    assert verdict.outcome == "crash" and "Attribute strides has incorrect size" in str(verdict.signature)
+
+
+def test_qnn_says_which_operator_it_could_not_add(check):
+    steps = "e = Reshape<allowzero=1>(x, s) u = Unsqueeze(e, a) y = Relu(u)"
+    graph = f"(float[0,5,4] x) => (float[5,0,1] y) <int64[2] s = {{5, 0}}, int64[1] a = {{2}}> {{ {steps} }}"
+    assert "of type Reshape" in str(check(QNN, graph).signature)
+
+
+def test_the_conventions_of_an_api_are_no_bugs(check):
+    assert check(RKNN, "(float16[3,8] x) => (float16[3,8] y) { y = Relu(x) }").outcome == "pass"
+    with pytest.raises(NoVerdict, match="scalar"):
+        check(RKNN, "(float[3,8] x, float s) => (float[3,8] y) { y = Mul(x, s) }")
+
+
+def test_a_quantised_model_keeps_its_own_scales(check):
+    """Its steps are far coarser than those of a calibration, which would also not saturate."""
+    steps = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) r = Abs(d) p = QuantizeLinear(r, t, z)"
+    scales = "<float s = {0.03}, float t = {0.001}, uint8 z = {128}>"
+    graph = f"({IMAGE} x) => ({IMAGE} y) {scales} {{ {steps} y = DequantizeLinear(p, t, z) }}"
+    assert check(QNN + INT8, graph).outcome == "pass"
+
+
+def test_an_abort_in_the_listing_that_we_ask_for_is_no_crash(check):
+    verdict = check(NNCASE, f"({IMAGE} x) => ({IMAGE} y) {{ y = Erf(x) }}")
+    assert str(verdict.signature) == "fallback at compile: left to the CPU: Erf"
+
+
+def test_an_integer_kernel_may_be_a_step_off_under_any_precision(check):
+    steps = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) r = Tanh(d) p = QuantizeLinear(r, s, z)"
+    scales = "<float s = {0.011}, uint8 z = {128}>"
+    graph = f"({IMAGE} x) => ({IMAGE} y) {scales} {{ {steps} y = DequantizeLinear(p, s, z) }}"
+    assert check(QNN, graph).outcome == check(QNN + INT8, graph).outcome == "pass"
+
+
+def test_tensorrt_rtx_builds_an_engine_for_dynamic_shapes_and_an_input_that_is_an_output(check):
+    graph = "(float[N,8] x) => (float[N,8] y, float[N,8] x) { y = Relu(x) }"
+    assert check(RTX, graph).outcome == ("pass" if cached(RTX).runs_on == "device" else "compiled")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "graph", "shown", "heading"),
+    [
+        (QNN, NEAREST, "WRONG RESULT", "Execution Provider Library Version"),
+        (NNCASE, NEAREST, "WRONG RESULT", "Origin model and code"),
+        (RKNN, SINE, "left to the CPU: Sin", "To reproduce"),
+        (RTX, DET, "Det", "Steps to reproduce"),
+    ],
+)
+def test_a_bundle_shows_the_failure_without_nnrepro(judge, tmp_path, compiler, graph, shown, heading):
+    compiler = cached(compiler)
+    write(tmp_path, graph)
+    (tmp_path / "entry.toml").write_text(entry_text(Record(title="A bug", passes={"onnxruntime": ["1.32.0"]})))
+    files = make_bundle(load_entry(tmp_path), False, compiler, Settings(), judge).files
+    script, issue = files["repro.py"].decode(), files["issue.md"].decode()
+    assert "nnrepro" not in script and f"{compiler.runner.distribution}=={compiler.release}" in script
+    assert all(name in script for name in variables_for(compiler, interpreter_for(compiler, None)))
+    log = issue.replace(script.strip(), "")
+    assert shown in log and "failed as described" in issue and f"### {heading}" in issue
