@@ -69,7 +69,10 @@ class _Fold(ast.NodeTransformer):
                     block = [ast.Pass()]
                 setattr(node, field, block[: end + 1])
         if isinstance(node, ast.Compare | ast.UnaryOp | ast.Subscript) and _is_constant(node):
-            value = _value(node)
+            try:
+                value = _value(node)
+            except (LookupError, TypeError):
+                return node  # as in `flags["a"]` under `if "a" in flags`, which these options never reach
             return ast.Constant(value) if isinstance(value, bool | str) else node
         return node
 

@@ -9,6 +9,7 @@ import sys
 import tomllib
 import uuid
 import zipfile
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -23,12 +24,14 @@ from support import RELU, ROOT, STAND_IN, needs, nnrepro, write_onnx, write_torc
 
 from nnrepro.core.errors import InputError
 from nnrepro.core.settings import Settings
+from nnrepro.core.verdict import Outcome
 from nnrepro.entries.entry import Failure, Record, entry_text, find_entry, load_entry
 from nnrepro.hosts.registry import BUILT_IN, NotInstalled, parse_compiler
 from nnrepro.reports.bundle.forms import FORMS
 from nnrepro.reports.bundle.literals import array_literal, text_literal
 from nnrepro.reports.bundle.making import NotReproduced, make_bundle
 from nnrepro.reports.bundle.privacy import Scrubber
+from nnrepro.reports.bundle.script import Parts, _runner_code
 
 SIN = RELU.replace("Relu", "Sin")
 HOSTILE = '</script> ``` | """ \' \\ \x1b[31m @someone\n# x'
@@ -166,6 +169,24 @@ def test_every_runner_gives_a_whole_script_and_says_if_it_was_not_run(judge, tmp
     assert (
         "All checks passed" in subprocess.run(undefined, input=files["repro.py"], capture_output=True, text=True).stdout
     )
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_script_can_be_written_under_other_options_and_a_flag(name):
+    options = [f"{option}={values[-1]}" for option, values in parse_compiler(name).runner.options.items()]
+    compiler = parse_compiler(f"{name}:{','.join([*options, 'flag.some_flag=true'])}")
+    reported = SimpleNamespace(compiler=compiler, public=compiler, outcome=Outcome.ERROR)
+    kind = "onnx" if compiler.runner.compile_onnx else "torch"
+    names, statements = _runner_code(reported, Parts(kind, "", "", "", is_plain=True, ops=[]), plain=True)
+    script = ast.unparse(ast.Module(statements, []))
+    assert f"def {names['COMPILE']}(" in script and "some_flag" in script
+
+
+def test_a_real_bug_bundles_under_an_option_and_a_flag(judge):
+    compiler = "onnxruntime:level=basic,flag.enable_mem_pattern=false"
+    files = bundle(judge, find_entry("ort_cast_divmul_dangling", []), compiler)
+    assert "ORT_ENABLE_BASIC" in files["repro.py"] and "enable_mem_pattern" in files["repro.py"]
+    assert "Not verified" not in files["issue.md"]
 
 
 def test_the_script_of_a_founding_report_fails_on_the_neuron_stand_in(judge, tmp_path):
