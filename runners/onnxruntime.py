@@ -37,7 +37,7 @@ def _parse_options(text: str) -> dict[str, str]:
     return options
 
 
-def _session_options(level: str, flags: dict[str, Any]) -> Any:
+def _session_options(level: str, flags: dict[str, Any], may_dequantise: bool) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -47,6 +47,9 @@ def _session_options(level: str, flags: dict[str, Any]) -> Any:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     elif level == "extended":
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    # By default a float MatMul on a dequantised weight rounds its other input to int8, which would look like a bug.
+    if may_dequantise and "session.qdq_matmulnbits_accuracy_level" not in flags:
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if flags:
         require_known(flags)
         for key, value in flags.items():
@@ -93,15 +96,23 @@ def _session_on(provider: str, provider_options: dict[str, str], path: str, opti
 
 
 def compile_onnx(
-    path: str, inputs: dict[str, Any], provider: str, provider_options: str, level: str, flags: dict[str, Any]
+    path: str,
+    inputs: dict[str, Any],
+    provider: str,
+    provider_options: str,
+    level: str,
+    flags: dict[str, Any],
+    may_dequantise: bool = True,
 ) -> Callable[..., Any]:
+    """Only a repro script is told `may_dequantise`, so that one for a float model needs no session options."""
     import onnxruntime as ort
 
     stage("compile")
     if provider != "cpu" or provider_options != "none":
-        session = _session_on(provider, _parse_options(provider_options), path, _session_options(level, flags), flags)
-    elif level != "all" or flags:
-        options = _session_options(level, flags)
+        options = _session_options(level, flags, may_dequantise)
+        session = _session_on(provider, _parse_options(provider_options), path, options, flags)
+    elif level != "all" or may_dequantise or flags:
+        options = _session_options(level, flags, may_dequantise)
         session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"], **_keywords(flags))
     else:
         session = ort.InferenceSession(path, providers=["CPUExecutionProvider"], enable_fallback=0)

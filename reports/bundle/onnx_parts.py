@@ -137,6 +137,7 @@ def onnx_parts(
         beside=beside,
         files=files,
         precision_note=precision_note(reported, found[reported.verdict.call - 1 if reported.verdict else 0]),
+        told={"may_dequantise": "DequantizeLinear" in onnx_ops(fragment.model)},
         calls=len(calls),
     )
 

@@ -67,7 +67,7 @@ class Parts:
     """These files hold the model, for the archive."""
     precision_note: str = ""
     told: dict[str, Any] = field(default_factory=dict)
-    """These facts about the calls go to a runner's function, if it has a parameter of that name."""
+    """These facts about the case go to a runner's function, if it has a parameter of that name."""
     calls: int = 1
     mode: list[str] = field(default_factory=list)
     """This says in Markdown how the calls differ from plain forward ones."""
