@@ -39,6 +39,14 @@ def write_torch(folder, forward, inputs="torch.randn(3, 4)", init="pass", name="
     return folder / name
 
 
+def load_torch(path, **how):
+    """The model in a file as a module that takes positional tensors, and those of its first call."""
+    from nnrepro.runners.worker import torch_models
+
+    built = torch_models.read(path, **how)
+    return built.module(), tuple(tensor.detach() for tensor in built.calls[0].tensors)
+
+
 def nnrepro(*arguments, cwd=None, env=None):
     command = [sys.executable, "-m", "nnrepro", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env={**os.environ, **(env or {})})

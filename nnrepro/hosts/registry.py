@@ -172,7 +172,7 @@ class Compiler:
         found = {}
         for key, values in self.runner.options.items():
             for value in values:
-                place = replace(self, options=tuple((dict(self.options) | {key: value}).items())).runs_on
+                place = self.with_options({key: value}).runs_on
                 if place != self.runs_on and f"{self.name}:{key}={value}" not in OTHER_SDKS:
                     found[f"{key}={spell(value)}"] = place
         return found
@@ -185,8 +185,8 @@ class Compiler:
     @property
     def can_quantise(self) -> bool:
         """Whether it computes in 8 bits under any value of its option `precision`."""
-        others = [dict(self.options) | {"precision": value} for value in self.runner.options.get("precision", ())]
-        return any(replace(self, options=tuple(other.items())).precision == QUANTISED for other in others)
+        values = self.runner.options.get("precision", ())
+        return any(self.with_options({"precision": value}).precision == QUANTISED for value in values)
 
     @property
     def pinned(self) -> str:

@@ -16,27 +16,27 @@ MARGIN, HALF_MARGIN = 1e-3, 3e-2
 """How far a computed value has to stay from a step or a pole."""
 
 
-def _names(text: str) -> frozenset[str]:
+def op_names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_MOVE = _names(
+_MOVE = op_names(
     "cast castlike to concat cat stack reshape view unsqueeze squeeze flatten transpose permute slice getitem setitem "
     "gather gatherelements gathernd identity clone copy expand tile repeat flip roll pad shape size split chunk "
     "diagonal trilu tril triu where depthtospace spacetodepth contiguous zeroslike fill zero"
 )
-_CANNOT_OVERFLOW = _MOVE | _names(
+_CANNOT_OVERFLOW = _MOVE | op_names(
     "max min maximum minimum clip clamp relu maxpool maxpool2d reducemax reducemin amax argmax argmin less lt greater "
     "gt equal eq sign quantizelinear dequantizelinear matmulinteger convinteger unique"
 )
-_CASTS = _names("cast castlike to")
-_ORDERS = _names("argmax argmin hardmax topk sort argsort maxunpool nonmaxsuppression median mode kthvalue")
-_ROUNDS = _names("floor ceil trunc round")
-_COMPARES = _names("less lessorequal greater greaterorequal equal lt le gt ge eq ne")
-_DIVIDES = _names("div truediv floordiv mod remainder fmod")
-_POLE_AT_ZERO = _names("reciprocal log sqrt rsqrt sign pow lpnormalization nonzero")
-_SCATTERS = _names("scatter scatternd scatterelements indexput indexcopy")
-_NEVER = _names("empty emptylike newempty asstrided tan")
+_CASTS = op_names("cast castlike to")
+_ORDERS = op_names("argmax argmin hardmax topk sort argsort maxunpool nonmaxsuppression median mode kthvalue")
+_ROUNDS = op_names("floor ceil trunc round")
+_COMPARES = op_names("less lessorequal greater greaterorequal equal lt le gt ge eq ne")
+_DIVIDES = op_names("div truediv floordiv mod remainder fmod")
+_POLE_AT_ZERO = op_names("reciprocal log sqrt rsqrt sign pow lpnormalization nonzero")
+_SCATTERS = op_names("scatter scatternd scatterelements indexput indexcopy")
+_NEVER = op_names("empty emptylike newempty asstrided tan")
 
 
 def arrays_of(graph: Graph, trace: Trace) -> dict[str, Array]:
@@ -46,6 +46,11 @@ def arrays_of(graph: Graph, trace: Trace) -> dict[str, Array]:
 def plain_name(node: Node) -> str:
     parts = node.op.split(".")
     return parts[1 if parts[0] == "aten" else -1].replace("_", "").lower()
+
+
+def repeats_an_index(inputs: list[Array]) -> bool:
+    """Say whether a scatter with these operands writes to one place twice. Its indices come second."""
+    return any(indices.dtype.kind == "i" and np.unique(indices).size < indices.size for indices in inputs[1:2])
 
 
 def _margin(array: Array) -> float:
@@ -106,7 +111,7 @@ def _of_node(graph: Graph, node: Node, inputs: list[Array], outputs: list[Array]
         yield "an ill-conditioned input"
     if (name in _ORDERS or (name.startswith("max") and len(outputs) > 1)) and np.unique(x).size < x.size:
         yield "a tie"
-    if name in _SCATTERS | {"setitem"} and any(a.dtype.kind == "i" and np.unique(a).size < a.size for a in inputs[1:2]):
+    if name in _SCATTERS | {"setitem"} and repeats_an_index(inputs):
         yield "undefined behaviour"
     if node.writes and len(set(map(graph.root, node.inputs))) < len(node.inputs):
         yield "undefined behaviour"  # a copy between parts of one tensor that may overlap

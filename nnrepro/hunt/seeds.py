@@ -9,6 +9,7 @@ from nnrepro.core.fragment import OnnxFragment
 from nnrepro.entries.entry import Entry
 from nnrepro.hunt.neighbours import MOST_NODES, Seed
 from nnrepro.judge.references import SMALL_ELEMENTS, References
+from nnrepro.load.onnx_files import main_opset
 from nnrepro.reducer.ir.edits import trace_of
 from nnrepro.reducer.ir.store import Store
 from nnrepro.reducer.passes.sizes import squeezed
@@ -22,7 +23,7 @@ def _as_seed(entry: Entry, references: References, store: Store) -> Seed | None:
         from nnrepro.hunt.onnx_ops import OnnxVocabulary
         from nnrepro.reducer.onnx.dialect import forms
 
-        opset = max((one.version for one in fragment.model.opset_import if one.domain in ("", "ai.onnx")), default=1)
+        opset = main_opset(fragment.model)
         return Seed(entry.name, *next(forms(fragment, references, store)), OnnxVocabulary(opset))
     from nnrepro.hunt.torch_ops import TorchVocabulary
     from nnrepro.reducer.torch import capture

@@ -75,9 +75,7 @@ class Case:
         if verdict.needs_grad and isinstance(fragment, TorchFragment):
             fragment = replace(fragment, with_grad=True)
         if verdict.needs_options:
-            subject = replace(
-                self.compiler, options=tuple((dict(self.compiler.options) | verdict.needs_options).items())
-            )
+            subject = self.compiler.with_options(verdict.needs_options)
         return replace(self, fragment=fragment, subject=subject)
 
     @cached_property

@@ -18,13 +18,13 @@ from nnrepro.core.scratch import scratch_folder
 from nnrepro.core.verdict import Outcome, Stage, Verdict
 from nnrepro.judge.references import References
 from nnrepro.load.contrib_ops import is_contrib
-from nnrepro.load.onnx_files import declared_shape, external_locations, fed_inputs
+from nnrepro.load.onnx_files import declared_shape, external_locations, fed_inputs, main_opset
 
 
 def _untyped(model: onnx.ModelProto) -> dict[str, str]:
     """Map each result of a contrib op that has no declared type to the op."""
     graph = model.graph
-    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
+    opset = main_opset(model)
     typed = {value.name for value in (*graph.value_info, *graph.output) if value.type.WhichOneof("value")}
     nodes = [node for node in graph.node if is_contrib(node, opset)]
     return {name: node.op_type for node in nodes for name in node.output if name and name not in typed}

@@ -20,10 +20,14 @@ MODEL, CALLS, COMPLAINT = "model.onnx", "calls", "complaint.txt"
 SECONDS = 900
 
 
-def _code_of(tree: ast.Module) -> Iterator[ast.AST]:
+def is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+def run_on_import(tree: ast.Module) -> Iterator[ast.AST]:
     """Yield all the nodes that an import of the module can run."""
     for statement in tree.body:
-        if not (isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"):
+        if not is_main_block(statement):
             yield from ast.walk(statement)
 
 
@@ -37,7 +41,7 @@ def _speaks_of_onnx(path: Path, seen: set[Path]) -> bool:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False  # whoever runs the file reports this
     words, imported = [], []
-    for node in _code_of(tree):
+    for node in run_on_import(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported += [alias.name for alias in node.names] + [getattr(node, "module", None) or ""]
         elif isinstance(node, ast.Attribute):

@@ -136,6 +136,11 @@ def given_names(graph: onnx.GraphProto) -> list[str]:
     return [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
 
 
+def main_opset(model: onnx.ModelProto) -> int:
+    """Return the version of ONNX's own ops that the model uses."""
+    return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=1)
+
+
 def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """Return the graph inputs that have no initializer to fall back on."""
     given = {tensor.name for tensor in model.graph.initializer}

@@ -9,28 +9,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnrepro.core.arrays import Array, is_float
-from nnrepro.hunt.hazards import arrays_of, plain_name
+from nnrepro.hunt.hazards import arrays_of, op_names, plain_name, repeats_an_index
 from nnrepro.reducer.ir.graph import Graph, Node, Trace
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_CASTS = _names("cast castlike to tocopy type typeas int long short char byte copy setitem")
-_DIVIDES = _names("div divide truediv rtruediv floordiv floordivide mod remainder fmod reciprocal rsqrt")
-_SHIFTS = _names("bitshift lshift rshift bitwiseleftshift bitwiserightshift")
-_SUMS = _names("add radd iadd sub rsub isub neg abs sum reducesum reducel1 reducemean mean cumsum")
-_PRODUCTS = _names("mul rmul imul square matmul mm bmm gemm einsum reducel2 reducesumsquare prelu")
-_POWERS = _names("pow rpow prod reduceprod cumprod")
-_SCATTERS = _names("scatter scatternd scatterelements indexput indexcopy setitem")
-_UNSTABLE_ORDERS = _names("sort argsort median mode kthvalue")
-_ORDERS = _names(
+_CASTS = op_names("cast castlike to tocopy type typeas int long short char byte copy setitem")
+_DIVIDES = op_names("div divide truediv rtruediv floordiv floordivide mod remainder fmod reciprocal rsqrt")
+_SHIFTS = op_names("bitshift lshift rshift bitwiseleftshift bitwiserightshift")
+_SUMS = op_names("add radd iadd sub rsub isub neg abs sum reducesum reducel1 reducemean mean cumsum")
+_PRODUCTS = op_names("mul rmul imul square matmul mm bmm gemm einsum reducel2 reducesumsquare prelu")
+_POWERS = op_names("pow rpow prod reduceprod cumprod")
+_SCATTERS = op_names("scatter scatternd scatterelements indexput indexcopy setitem")
+_UNSTABLE_ORDERS = op_names("sort argsort median mode kthvalue")
+_ORDERS = op_names(
     "max min maximum minimum amax amin reducemax reducemin argmax argmin hardmax topk sort argsort unique "
     "nonmaxsuppression clip clamp clampmin clampmax relu relu6 thresholdedrelu hardtanh hardsigmoid hardswish "
     "shrink celu elu selu"
 )
-_INDETERMINATE_AT_INFINITY = _names("gelu fastgelu quickgelu biasgelu silu swish hardswish mish softsign")
+_INDETERMINATE_AT_INFINITY = op_names("gelu fastgelu quickgelu biasgelu silu swish hardswish mish softsign")
 _SPREAD = ("conv", "resize", "upsample", "interpolate", "gridsample", "roialign", "fft", "dft", "stft", "lrn")
 """Their kernels may multiply a neighbour by zero, as padding and Winograd's transform do, and so spread a NaN."""
 
@@ -99,7 +94,7 @@ def _of_node(graph: Graph, node: Node, arrays: dict[str, Array], follows_eager: 
     yield from _of_floats(name, inputs, outputs, follows_eager)
     if name in _DIVIDES and is_float(result) and node.inputs[-1] in graph.producer and (inputs[-1] == 0).any():
         yield "a division by a computed zero, whose sign a compiler may change"
-    if name in _SCATTERS and any(a.dtype.kind == "i" and np.unique(a).size < a.size for a in inputs[1:2]):
+    if name in _SCATTERS and repeats_an_index(inputs):
         yield "a write to one place twice"
 
 

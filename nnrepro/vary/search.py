@@ -6,16 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnrepro.core.errors import Invalid, NoVerdict
-from nnrepro.core.fragment import Fragment, OnnxFragment, TorchFragment
+from nnrepro.core.fragment import Fragment, TorchFragment
 from nnrepro.core.scratch import scratch_folder
 from nnrepro.core.text import one_line
 from nnrepro.core.verdict import Outcome, Stage, Verdict
 from nnrepro.hosts.registry import Compiler
 from nnrepro.judge.case import Case, Subject
 from nnrepro.judge.judge import Judge
-from nnrepro.load.loading import load_file
 from nnrepro.load.onnx_files import declared_shape, fed_inputs
-from nnrepro.reducer.driver.pieces import forms_of
+from nnrepro.reducer.driver.pieces import forms_of, saved_piece
 from nnrepro.reducer.ir.dialect import Dialect
 from nnrepro.reducer.ir.edits import cut_out, trace_of
 from nnrepro.reducer.ir.graph import Graph
@@ -54,44 +53,38 @@ def is_specified(subject: Subject) -> Callable[[Dialect, Graph], bool]:
     return lambda dialect, graph: not open_results(graph, trace_of(dialect, graph), _follows_eager(subject))
 
 
-def _own_inputs(judge: Judge, fragment: Fragment) -> Inputs:
-    if fragment.inputs is not None:
-        return fragment.inputs
-    assert not isinstance(fragment, OnnxFragment)
-    arrays = judge.references.for_torch(fragment).torch["before"]
-    return {f"input_{position}": array for position, array in enumerate(arrays)}
-
-
-def _torch_symbols(judge: Judge, fragment: TorchFragment, inputs: Inputs) -> Symbols:
+def _torch_inputs(judge: Judge, fragment: TorchFragment) -> tuple[Inputs, Symbols]:
     if fragment.inputs is not None:  # the user's arrays may be in another order than the model's
-        return {}
-    dynamic_axes = judge.references.for_torch(fragment).torch["given"]["dynamic_axes"]
+        return fragment.inputs, {}
+    found = judge.references.for_torch(fragment).torch
+    inputs = {f"input_{position}": array for position, array in enumerate(found["before"])}
     symbols = {}
-    for (name, array), axes in zip(inputs.items(), dynamic_axes, strict=False):
+    for (name, array), axes in zip(inputs.items(), found["given"]["dynamic_axes"], strict=False):
         names = {axis: symbol for axis, symbol, *_ in axes}
         symbols[name] = tuple(names.get(axis, "") for axis in range(array.ndim))
-    return symbols
+    return inputs, symbols
 
 
-def _symbols(judge: Judge, fragment: Fragment, inputs: Inputs) -> Symbols:
+def _own_inputs(judge: Judge, fragment: Fragment) -> tuple[Inputs, Symbols]:
+    """Return the inputs that the model came with, and the symbols of their dynamic axes."""
     if isinstance(fragment, TorchFragment):
-        return _torch_symbols(judge, fragment, inputs)
+        return _torch_inputs(judge, fragment)
     symbols = {}
     for value in fed_inputs(fragment.model):
         if shape := declared_shape(value):
             unnamed = [f"{value.name}[{axis}]" for axis in range(len(shape))]
             pairs = zip(shape, unnamed, strict=True)
             symbols[value.name] = tuple("" if isinstance(size, int) else size or name for size, name in pairs)
-    return symbols
+    return fragment.inputs, symbols
 
 
 def _variations(judge: Judge, case: Case, plain: Verdict) -> Iterator[Variation]:
-    inputs = _own_inputs(judge, case.fragment)
+    inputs, symbols = _own_inputs(judge, case.fragment)
     if plain.stage is not Stage.COMPILE:  # a program that cannot run here never sees its values
         # A compiler that quantises is calibrated on the inputs, so a NaN or an infinity would spoil every scale.
         quantises = isinstance(case.subject, Compiler) and case.subject.precision == QUANTISED
         yield from other_values(inputs, special=not quantises)
-    yield from other_sizes(inputs, _symbols(judge, case.fragment, inputs))
+    yield from other_sizes(inputs, symbols)
 
 
 def _not_judged(verdict: Verdict) -> None:
@@ -113,9 +106,7 @@ def _specified_part(judge: Judge, case: Case, folder: Path) -> tuple[Case, str]:
             part = cut_out(dialect, graph, graph.around(reasons, up=0, down=len(graph.nodes)), expose=True)
             if part is None:
                 raise NoVerdict(reason)
-            path = dialect.save(part, folder, "model")
-            fragment = load_file(path, inputs=None if path.suffix == ".py" else folder / "inputs.npz")
-            return replace(case, fragment=fragment), reason
+            return replace(case, fragment=saved_piece(dialect, part, folder)), reason
     raise NoVerdict("it fails on them, but its ops cannot be listed, to see whether the result is specified")
 
 

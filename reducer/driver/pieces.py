@@ -101,6 +101,12 @@ def forms_of(fragment: Fragment, judge: Judge, store: Store) -> Iterator[tuple[D
     return capture.forms(fragment, lambda reason: None)
 
 
+def saved_piece(dialect: Dialect, piece: Graph, folder: Path) -> Fragment:
+    """Save a piece in `folder`, and load it again as a user would."""
+    path = dialect.save(piece, folder, "model")
+    return load_file(path, inputs=None if path.suffix == ".py" else folder / "inputs.npz")
+
+
 def check_and_keep(judge: Judge, case: Case, folder: Path | None) -> tuple[Verdict, Fragment]:
     """Return the verdict, and the model that shows it. That is a piece, saved in `folder`, if only a piece is wrong."""
     whole = judge.check(case)
@@ -123,8 +129,7 @@ def check_and_keep(judge: Judge, case: Case, folder: Path | None) -> tuple[Verdi
             verdict, piece = in_pieces(whole, dialect, graph, check)
             if piece is None or folder is None:
                 return verdict, case.fragment
-            path = dialect.save(piece, folder, "model")
-            return verdict, load_file(path, inputs=None if path.suffix == ".py" else folder / "inputs.npz")
+            return verdict, saved_piece(dialect, piece, folder)
     note = "it could not be cut into pieces for a closer look"
     return _noted(whole, note), case.fragment
 

@@ -127,17 +127,18 @@ def onnx_parts(
         f"actual = {_each_call(fragment, 'compiled(inputs)' if are_tensors else 'FLATTEN(compiled(inputs))')}",
         comparing,
     ]
+    ops = onnx_ops(fragment.model)
     return Parts(
         kind="onnx",
         model="\n".join(lines),
         run="\n".join(run),
         shown=text,
         is_plain=are_plain([*fragment.inputs.values(), *expected.outputs]),
-        ops=onnx_ops(fragment.model),
+        ops=ops,
         beside=beside,
         files=files,
         precision_note=precision_note(reported, found[reported.verdict.call - 1 if reported.verdict else 0]),
-        told={"may_dequantise": "DequantizeLinear" in onnx_ops(fragment.model)},
+        told={"may_dequantise": "DequantizeLinear" in ops},
         calls=len(calls),
     )
 

@@ -12,6 +12,7 @@ from nnrepro.core.errors import InputError
 from nnrepro.core.fragment import TorchFragment
 from nnrepro.judge.judge import Judge
 from nnrepro.judge.references import Expected
+from nnrepro.load.built_onnx import is_main_block, run_on_import
 from nnrepro.load.npy_files import read_npz
 from nnrepro.reports.bundle.comparing import Arrays, are_plain, around, comparison, measured, precision_note
 from nnrepro.reports.bundle.gather import names_bound
@@ -34,7 +35,7 @@ Picker = Callable[[dict[str, Any]], list[Any]]
 
 
 def _require_standalone(tree: ast.Module, expected: Expected) -> None:
-    nodes = [node for statement in tree.body if not _is_main(statement) for node in ast.walk(statement)]
+    nodes = list(run_on_import(tree))
     modules = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
     modules |= {node.module or "." for node in nodes if isinstance(node, ast.ImportFrom)}
     foreign = {name.partition(".")[0] for name in modules} - {"numpy", "torch", *sys.stdlib_module_names}
@@ -136,14 +137,10 @@ def _is_one_call(reported: Reported, expected: Expected) -> bool:
     return not (expected.later or has_mode or (takes_any_arguments and not expected.torch["is_flat"]))
 
 
-def _is_main(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
-
-
 def _split(source: str, tree: ast.Module) -> tuple[list[str], str]:
     """Return the source's imports, and the rest of it without what only runs when the file is a script."""
     imports = [statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)]
-    dropped = [*imports, *filter(_is_main, tree.body)]
+    dropped = [*imports, *filter(is_main_block, tree.body)]
     numbers = {number for s in dropped for number in range(s.lineno, (s.end_lineno or s.lineno) + 1)}
     rest = "\n".join(line for number, line in enumerate(source.split("\n"), 1) if number not in numbers).strip()
     return [ast.unparse(statement) for statement in imports if getattr(statement, "module", "") != "__future__"], rest

@@ -19,6 +19,7 @@ from nnrepro.runners.reference.torch_honest import UNDEFINED, Follower
 from nnrepro.runners.worker import torch_models, torch_settings
 from nnrepro.runners.worker.torch_calls import Calls, Made, owner_of
 from nnrepro.runners.worker.torch_models import Built, tensors_in, to_array, to_numpy, unoptimised
+from nnrepro.runners.worker.torch_modes import DEPEND_ON_TRAINING
 
 _CHANGES = "its output changes from one call to the next"
 _MARK = 0x55
@@ -58,8 +59,7 @@ def _in_training_mode(module: torch.nn.Module) -> str:
     """Name a layer whose result training mode changes, if one is in that mode."""
     for name, layer in module.named_modules():
         kind = getattr(layer, "original_name", type(layer).__name__)
-        depends_on_mode = kind.startswith(("Dropout", "AlphaDropout", "BatchNorm", "SyncBatchNorm", "RReLU"))
-        if depends_on_mode and getattr(layer, "training", False):
+        if kind.startswith(DEPEND_ON_TRAINING) and getattr(layer, "training", False):
             return f"{name or 'the model'} ({kind}) is in training mode; call .eval() on the model"
     return ""
 

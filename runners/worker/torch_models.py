@@ -316,12 +316,6 @@ def read(
     return built._replace(calls=[first, *later], mode=built.mode._replace(autocast=autocast))
 
 
-def load(path: str, adapt: bool = False, **how: Any) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
-    """Return the model in a file as a module that takes positional tensors, and those of its first call."""
-    built = read(path, **how)
-    return built.module(adapt), tuple(tensor.detach() for tensor in built.calls[0].tensors)
-
-
 def state_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters, buffers, and tensors kept as plain attributes."""
     yield from module.named_parameters()

@@ -7,6 +7,9 @@ from typing import Iterator, NamedTuple
 
 import torch
 
+DEPEND_ON_TRAINING = ("Dropout", "AlphaDropout", "BatchNorm", "SyncBatchNorm", "RReLU")
+"""A layer whose class has a name that starts with one of these gives other results in training mode."""
+
 
 class Mode(NamedTuple):
     grad: bool = False

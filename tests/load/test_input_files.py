@@ -13,13 +13,12 @@ import onnx
 import pytest
 import safetensors.numpy
 from in_process import cli, refusal
-from support import RELU, write_onnx, write_torch
+from support import RELU, load_torch, write_onnx, write_torch
 
 from nnrepro.core.errors import InputError
 from nnrepro.core.settings import parse_shapes
 from nnrepro.judge.case import Case
 from nnrepro.load.loading import load_file
-from nnrepro.runners.worker import torch_models
 
 X, B = np.array([[1.5, -2, 3], [4, 5, 6]], "f4"), np.array([7, 8])
 TWO = "g (float[2,3] x, int64[2] b) => (float[2,3] y, int64[2] c) { y = Relu(x) c = Abs(b) }"
@@ -109,7 +108,7 @@ def test_the_command_line_takes_several_files():
 def test_torch_inputs_go_by_argument_name_and_may_be_bfloat16(tmp_path):
     path = write_torch(tmp_path, "def forward(self, z, a): return z - a", "(torch.ones(2), torch.ones(2))")
     safetensors.numpy.save_file({"a": np.array([1, 2], ml_dtypes.bfloat16), "z": np.ones(2, "f4")}, "in.safetensors")
-    _, (z, a) = torch_models.load(str(path), inputs=load_file(path, inputs=["in.safetensors"]).inputs)
+    _, (z, a) = load_torch(str(path), inputs=load_file(path, inputs=["in.safetensors"]).inputs)
     assert (z.tolist(), a.tolist(), str(a.dtype)) == ([1, 1], [1, 2], "torch.bfloat16")
 
 
@@ -229,7 +228,7 @@ def test_onnx_text_from_windows_with_its_inputs_beside_it(tmp_path):
 def test_python_from_windows(tmp_path):
     text = write_torch(tmp_path, "def forward(self, x): return x + len('é')", "torch.zeros(1)").read_text()
     (path := tmp_path / "Mon réseau.PY").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    module, inputs = torch_models.load(**load_file(path).to_wire())
+    module, inputs = load_torch(**load_file(path).to_wire())
     assert module(*inputs).tolist() == [1]
 
 

@@ -11,7 +11,7 @@ import onnx
 import pytest
 from in_process import refusal
 from onnx import TensorProto, helper
-from support import RELU, write_onnx, write_torch
+from support import RELU, load_torch, write_onnx, write_torch
 
 from nnrepro.core import limits
 from nnrepro.core.errors import InputError
@@ -161,7 +161,7 @@ def test_archives_are_refused_before_they_are_unpacked(tmp_path):
 def test_torch_inputs_that_hold_themselves(tmp_path):
     path = write_torch(tmp_path, "pass", "((x := []).append(x), x)")
     with pytest.raises(torch_models.BadModel, match="nest too deeply"):
-        torch_models.load(str(path))
+        load_torch(str(path))
 
 
 @pytest.mark.parametrize(

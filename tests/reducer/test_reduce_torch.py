@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import forward_of, needs, reduce_planted, write_torch
+from support import forward_of, load_torch, needs, reduce_planted, write_torch
 
 import nnrepro
 from nnrepro.core.fragment import TorchFragment
@@ -57,7 +57,7 @@ def effects(module, inputs):
 def test_printing_and_reloading_keeps_results_and_mutations(tmp_path_factory, program, form):
     folder = tmp_path_factory.mktemp("program")
     path = str(write_program(folder, program))
-    model = torch_models.load(path)
+    model = load_torch(path)
     ((dialect, graph),) = captures(Eager(torch_models.read(path)), form)
     module, inputs = runpy.run_path(str(dialect.save(graph, folder, "model")))["build"]()
     (outputs, after), (expected, expected_after) = effects(module, inputs), effects(*model)
@@ -123,7 +123,7 @@ def test_the_printed_model_reads_as_it_was_typed(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["traced", "scripted", "exported"])
 def test_models_without_source_print_in_public_spelling(tmp_path, kind):
-    module, inputs = torch_models.load(str(write_typed(tmp_path)))
+    module, inputs = load_torch(str(write_typed(tmp_path)))
     if kind == "exported":
         torch.export.save(torch.export.export(module, inputs), tmp_path / "m.pt2")
         code, graph = printed(tmp_path / "m.pt2", tmp_path)
@@ -144,7 +144,7 @@ def test_strings_in_a_model_stay_strings(tmp_path):
 @pytest.mark.parametrize("matters", [True, False])
 def test_outputs_stay_nested_while_that_matters(judge, tmp_path, matters):
     def fault(path):
-        module, inputs = torch_models.load(str(path))
+        module, inputs = load_torch(str(path))
         result = module(*inputs)
         is_nested = isinstance(result, tuple) and any(isinstance(item, list) for item in result)
         return "sin" in path.read_text() and (is_nested or not matters) and "it breaks"
@@ -170,7 +170,7 @@ def test_a_bug_that_every_capture_loses_is_narrowed_to_a_submodule(judge, tmp_pa
     """
 
     def fault(path):
-        return any(type(m).__name__ == "Odd" for m in torch_models.load(str(path))[0].modules()) and "it breaks"
+        return any(type(m).__name__ == "Odd" for m in load_torch(str(path))[0].modules()) and "it breaks"
 
     path = write_torch(tmp_path, "def forward(self, x): return self.body(x)", init=init)
     result = reduce_planted(judge, path, fault, tmp_path / "out")

@@ -16,11 +16,10 @@ from nnrepro.runners.worker.capture import replay
 from nnrepro.runners.worker.capture.recording import Call, Recording
 from nnrepro.runners.worker.capture.session import PLAN, harmless
 from nnrepro.runners.worker.capture.torch_pickles import Saver
-from nnrepro.runners.worker.torch_modes import Mode
+from nnrepro.runners.worker.torch_modes import DEPEND_ON_TRAINING, Mode
 
 _AT_START = torch_settings.eager_settings()
 _SCALARS = (bool, int, float, str, type(None))
-_DEPEND_ON_MODE = ("Dropout", "AlphaDropout", "BatchNorm", "SyncBatchNorm", "RReLU")
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -68,7 +67,7 @@ class TorchRecording:
         with open(os.path.join(folder, "model.py"), "w", encoding="utf-8") as file:
             file.write(replay.SOURCE.format(time=time.time()))
         training = [module for module in modules if module.training]
-        needs_eval = any(type(module).__name__.startswith(_DEPEND_ON_MODE) for module in training)
+        needs_eval = any(type(module).__name__.startswith(DEPEND_ON_TRAINING) for module in training)
         notes = []
         if needs_eval:
             notes.append("it ran in training mode, but is checked in eval mode: it has dropout or batch statistics")
