@@ -310,6 +310,8 @@ class Target:
     """Whether `compile_onnx` sets a model's dynamic dimensions to those of the inputs, as most NPUs need."""
     finer_flag: str = ""
     """The flag that takes a list of tensors to keep in a higher precision when it quantises. `nnrepro fix` sets it."""
+    host_flag: str = ""
+    """The flag that takes a list of op types to leave to the CPU. `nnrepro fix` sets it where nothing else helps."""
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,7 @@ class Fixer:
         return True
 
     def _cures(self, problem: GraphProblem, suspects: Sequence[known.Suspect]) -> Iterator[Cure]:
-        """Yield what cures the piece. Rewrites that keep it on the accelerator come before the compiler's options."""
+        """Yield what cures the piece. Rewrites come before the compiler's options, and the CPU comes last."""
         compiler, piece = self.state.compiler, problem.graph
 
         def helps(options: settings.Options) -> bool:
@@ -215,6 +215,9 @@ class Fixer:
             )
             yield from (Cure(options=options) for options in found if helps(options))
         yield from partial
+        if trouble(problem.verdict) is Trouble.FAILURE:
+            moved = settings.on_the_host(compiler, map(self.dialect.op_name, reversed(piece.nodes)))
+            yield from (Cure(options=options) for options in moved if helps(options))
 
     def _apply(
         self, cure: Cure, scopes: Sequence[Collection[int]], problem: GraphProblem, recognised: Sequence[Known]

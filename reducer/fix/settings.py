@@ -1,6 +1,6 @@
 """Cures that leave the model as it is, and change the compiler's options."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nnrepro.core.verdict import Verdict
@@ -27,6 +27,13 @@ def blamed_options(judge: Judge, case: Case, failure: Verdict, seconds: float) -
     if trial and trial.off and passes.off_flag:
         yield {FLAG + passes.off_flag: [*compiler.flags.get(passes.off_flag, ()), *trial.off]}
     yield from (dict(level.options) for level in passes.levels if trial and level.name == trial.level and level.options)
+
+
+def on_the_host(compiler: Compiler, ops: Iterable[str]) -> Iterator[Options]:
+    """Yield the options that leave one more of these op types to the CPU, if the runner can do that."""
+    if flag := compiler.runner.host_flag:
+        already = compiler.flags.get(flag, ())
+        yield from ({FLAG + flag: [*already, op]} for op in dict.fromkeys(ops) if op not in already)
 
 
 def has_finer_tensors(compiler: Compiler) -> bool:

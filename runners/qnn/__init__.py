@@ -47,7 +47,7 @@ def _to_blame(on_cpu: list[str], parts: list[Any]) -> Iterable[str]:
 
 
 @plainly(lambda settings: None)
-def _require_known(settings: dict[str, str]) -> None:
+def _require_known(settings: list[str]) -> None:
     import onnxruntime_qnn as qnn
 
     for key in settings:
@@ -62,11 +62,22 @@ def _require_npu(parts: list[Any]) -> None:
         refuse_fallback(_to_blame([node.op_type for part in parts for node in part.get_nodes()], parts))
 
 
+def _affinity_file(ops_on_cpu: list[str]) -> str:
+    import json
+
+    text = json.dumps({"op_type": dict.fromkeys(ops_on_cpu, "cpu")})
+    note(f"flag.ops_on_cpu stands for the provider's option op_affinity, which names a file that holds {text}")
+    with open("affinity.json", "w") as file:
+        file.write(text)
+    return "affinity.json"
+
+
 def compile_onnx(
     path: str,
     inputs: dict[str, Any],
     samples: list[dict[str, Any]],
     settings: dict[str, str],
+    ops_on_cpu: list[str],
     quantises: bool,
     quantiser: dict[str, Any],
     notes: str,
@@ -76,7 +87,7 @@ def compile_onnx(
     import onnxruntime_qnn as qnn
 
     note(notes)
-    _require_known(settings)
+    _require_known([*settings, *(["op_affinity"] if ops_on_cpu else [])])
     model = with_fixed_shapes(path, inputs)
     onnx.save(model, "fixed.onnx")
     if quantises and is_quantised(model):
@@ -88,6 +99,8 @@ def compile_onnx(
     ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
     devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.get_ep_name()]
     provider = {"backend_path": qnn.get_qnn_htp_path(), **settings}
+    if ops_on_cpu:
+        provider["op_affinity"] = _affinity_file(ops_on_cpu)
     options = ort.SessionOptions()
     options.add_provider_for_devices(devices, provider)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -112,6 +125,7 @@ RUNNER = Runner(
     compile_onnx=compile_onnx,
     fixes_shapes=True,
     finer_flag="finer_tensors",
+    host_flag="ops_on_cpu",
     options=OPTIONS,
     arguments=arguments,
     precision=precision,

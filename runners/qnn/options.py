@@ -83,7 +83,10 @@ def _quantiser(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def arguments(options: Mapping[str, Any]) -> dict[str, Any]:
+    require_names(options["flags"], "ops_on_cpu")
     flags = {key: as_text(value) for key, value in options["flags"].items() if key not in _QUANTISER_FLAGS}
+    if flags.pop("ops_on_cpu", None) and "op_affinity" in flags:
+        raise Unavailable("flag.ops_on_cpu stands for an op_affinity file; drop one of the two")
     if options["chip"] != OPTIONS["chip"][0] and (rivals := flags.keys() & {"soc_model", "htp_arch"}):
         raise Unavailable(f"chip={options['chip']} and flag.{min(rivals)} both choose the chip; drop one")
     if flags.get("htp_arch", "75") not in _CHIP_OF_ARCH:
@@ -101,6 +104,7 @@ def arguments(options: Mapping[str, Any]) -> dict[str, Any]:
         notes.append(f"this machine has an NPU, so that ran the model in place of a {chosen.upper()}")
     return {
         "settings": {**settings, **flags},
+        "ops_on_cpu": options["flags"].get("ops_on_cpu", []),
         "quantises": quantises,
         "quantiser": quantiser,
         "notes": "; ".join(notes),

@@ -65,7 +65,7 @@ class Simulation:
         if storage in HALVES:
             array = as_type(array, "float32")
         known_as = name if name or is_constant else next(self._places)
-        value = Value(array, storage, is_constant=is_constant, scale=next(self._numbers), name=known_as)
+        value = Value(array, storage, is_constant=is_constant, is_given=True, scale=next(self._numbers), name=known_as)
         if storage and self.arithmetic.quantises:
             self.scales.cover(value)
         self._precision = coarsest(self._precision, storage)

@@ -29,6 +29,8 @@ class Value:
     """The value in each honest run. `None` means that nothing has rounded it yet."""
     is_constant: bool = False
     """Whether it follows from weights and shapes alone."""
+    is_given: bool = False
+    """Whether it is an input or a weight, and so no op has made it."""
     extremes: list[Any] | None = None
     """After a step such as `Floor`: the results of pushing the step's input to either end of its bound."""
     follows_a_choice: bool = False

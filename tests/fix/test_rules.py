@@ -108,6 +108,8 @@ class Drawn:
         op = self.one("MaxPool", "AveragePool")
         options["count_include_pad"] = self.one(0, 1) if op == "AveragePool" else None
         options["ceil_mode"] = self.one(0, 1) if "pads" in options else None
+        if op == "MaxPool" and self.one(True, False):
+            options |= {"outputs": 2, "storage_order": self.one(0, 1)}
         return self.model(op, self.floats(1, 2, *sizes), has_batch=True, **options)
 
     def wide_pool(self):
@@ -159,6 +161,8 @@ class Drawn:
         return self.one(
             lambda: self.model("MatMul", self.floats(2, 3, 4), self.floats(4), inputs=self.one(0, 1)),
             lambda: self.model("MatMul", self.floats(4), self.floats(2, 4, 3)),
+            lambda: self.model("MatMul", self.floats(4), self.floats(4), inputs=self.one(0, 1)),
+            lambda: self.chain("y0 = MatMul(w, t)", self.floats(2, 4, 3), w=self.floats(*self.one([5, 4], [2, 5, 4]))),
             lambda: self.model("Einsum", self.floats(2, 3, 4, 5), self.floats(2, 3, 6, 5), equation=equation),
         )()
 
@@ -176,6 +180,19 @@ class Drawn:
             lambda: self.model("DequantizeLinear", quantised, np.float32(0.1)),
             lambda: self.model("LpNormalization", 300 * x, axis=self.one(0, -1)),
         )()
+
+    def elementwise(self):
+        x = self.floats(2, 3, 4)
+        return self.one(
+            lambda: self.chain("n = Neg(t) c = Concat<axis = 1>(t, n) y0 = LeakyRelu<alpha = 0.25>(c)", x),
+            lambda: self.model(self.one("Add", "Div"), x, self.floats(*self.one([4], [3, 1])), has_batch=True),
+            lambda: self.model("Slice", x, np.int64([1]), np.int64([self.one(1, 2)]), np.int64([1]), has_batch=True),
+            lambda: self.model("Shape", x, has_batch=True),
+        )()
+
+    def on_nan(self):
+        x = self.floats(2, 3, 4)
+        return self.model(self.one("Exp", "Tanh"), np.where(x > 1, np.nan, x), has_batch=True)
 
     def formula(self, op):
         x, row = self.one(1, 200) * self.floats(2, 3, 4), self.floats(4)
@@ -241,7 +258,7 @@ class Drawn:
 
 FAMILIES = {name: getattr(Drawn, name) for name in ("conv", "conv_transpose", "pool", "wide_pool", "resize", "pad")}
 FAMILIES |= {name: getattr(Drawn, name) for name in ("moving", "lstm", "products", "others", "computed_weight")}
-FAMILIES |= {name: getattr(Drawn, name) for name in ("unbalanced", "overflowing")}
+FAMILIES |= {name: getattr(Drawn, name) for name in ("unbalanced", "overflowing", "elementwise", "on_nan")}
 FAMILIES |= {op: functools.partial(Drawn.formula, op=op) for op in FORMULAS}
 
 
@@ -264,7 +281,7 @@ def applied(family):
                 fitted.add(rule)
                 for one, got in zip(wanted, run(draft.mender.save(graph, STORE.folder).model, inputs), strict=True):
                     message = f"{rule}, seed {seed}: {onnx.printer.to_text(model.graph.node[-1])}"
-                    limit = 2e-5 * np.abs(one).max(initial=0)
+                    limit = 2e-5 * np.nanmax(np.abs(one), initial=0)
                     np.testing.assert_allclose(got, one, rtol=0, atol=limit, err_msg=message, strict=True)
     return fitted
 

@@ -141,8 +141,9 @@ def _add_particulars(op: Op, attributes: dict[str, Any], operands: list[Value], 
         op.step = 1.0
     if op.name == "quantizelinear":
         op.step = float(np.abs(operands[1].truth).min(initial=np.inf))
-        if has_integer_kernels and operands[0].runs is not None:
-            op.least_push = op.step  # integer kernels use tables and fixed-point multipliers
+        if has_integer_kernels and (operands[0].runs or not (operands[0].is_given or operands[0].is_constant)):
+            # Integer kernels use tables and fixed-point multipliers, and one that only moves data may not round anew.
+            op.least_push = op.step
     if op.name == "dequantizelinear":
         op.step = float(np.abs(operands[1].truth).max(initial=0))
     if op.name == "mod" or "quantizelinear" in op.name or op.name.startswith(("qlinear", "qgemm")):

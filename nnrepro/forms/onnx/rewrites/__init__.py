@@ -8,7 +8,17 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from nnrepro.forms.onnx.rewrites import barriers, convolutions, formulas, indexing, pools, recurrent, scaling, spelling
+from nnrepro.forms.onnx.rewrites import (
+    barriers,
+    convolutions,
+    elementwise,
+    formulas,
+    indexing,
+    pools,
+    recurrent,
+    scaling,
+    spelling,
+)
 from nnrepro.forms.onnx.rewrites.site import Site
 
 
@@ -34,6 +44,10 @@ RULES = {
         formulas.REDUCTIONS, spelling.keep_dimensions, "it keeps its axes, and a Squeeze drops them"
     ),
     "as matrices": Rule(("MatMul",), spelling.as_matrices, "its vector is a matrix"),
+    "weights on the right": Rule(("MatMul",), spelling.weights_on_the_right, "its constant is its second operand"),
+    "store its result": Rule((), spelling.store_its_result, "its result, which no input can change, is stored"),
+    "before the Concat": Rule(elementwise.OF_ONE_TENSOR, elementwise.before_the_concat, "it comes before the Concat"),
+    "keep NaN": Rule(elementwise.FUNCTIONS, elementwise.keep_nan, "a NaN goes round it"),
     "as a formula": Rule(formulas.FORMULAS, formulas.as_a_formula, "it is written with simpler ops"),
     "as pairs": Rule(("Max", "Min", "Sum", "Mean"), formulas.as_pairs, "it takes two operands at a time"),
     "as a Sigmoid": Rule(("Softmax",), formulas.two_classes_as_sigmoid, "its two classes come from a Sigmoid"),
@@ -54,10 +68,13 @@ RULES = {
     "as a global pool": Rule(("ReduceMean", "ReduceMax"), pools.as_global_pool, "it is a global pool"),
     "as smaller pools": Rule(("MaxPool",), pools.as_smaller_pools, "it is a chain of pools of size 3"),
     "as maxima": Rule(("MaxPool",), pools.as_maxima, "it is the Max of slices"),
-    "as a matrix product": Rule(("Resize", "AveragePool"), pools.as_products, "it is one MatMul for each axis"),
+    "indices by ArgMax": Rule(("MaxPool",), pools.indices_by_argmax, "its indices come from an ArgMax"),
+    "as a matrix product": Rule(pools.LINEAR, pools.as_products, "it is one MatMul for each axis"),
     "as a selection": Rule(("Resize",), pools.as_selection, "it picks its elements by their indices"),
     "as a Concat": Rule(("Pad",), indexing.pad_as_concat, "it is a Concat"),
     "as a Gather": Rule(indexing.MOVING, indexing.as_gather, "it is a Gather with constant indices"),
+    "on a matrix": Rule(elementwise.OF_ONE_TENSOR, elementwise.on_a_matrix, "it runs on a tensor of two axes"),
+    "in full size": Rule(("Add", "Div", "Mul", "Sub"), elementwise.in_full_size, "its constant is not broadcast"),
     "scale down": Rule((*scaling.NORMS, "Sqrt"), scaling.scale_down, "it is scaled down, so that no square overflows"),
     "scale first": Rule(("Div", "Mul"), scaling.scale_first, "it comes before the product, which then cannot overflow"),
     "balance channels": Rule(

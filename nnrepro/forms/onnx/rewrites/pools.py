@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 from onnx import helper
@@ -61,19 +62,46 @@ def as_smaller_pools(site: Site) -> str:
     return x
 
 
+def _taps_inside(site: Site, window: Window, at: int) -> Array:
+    """Return the taps of a MaxPool. A place in the padding reads one of the window's own elements again."""
+    taps = _taps(site, window, at)
+    is_inside = (taps >= 0) & (taps < site.size(at + 2))
+    require(is_inside.any(axis=1).all())
+    first, last = np.where(is_inside, taps, taps.max()).min(axis=1), np.where(is_inside, taps, 0).max(axis=1)
+    return np.asarray(np.clip(taps, first[:, None], last[:, None]))
+
+
 def as_maxima(site: Site) -> str:
     window, x = window_of(site), site.x
     require(sum(window.kernel) <= MOST_TAPS)
     for at in range(len(window.kernel)):
-        taps = _taps(site, window, at)
-        is_inside = (taps >= 0) & (taps < site.size(at + 2))
-        require(is_inside.any(axis=1).all())
-        # A place in the padding reads one of the window's own elements again.
-        first, last = np.where(is_inside, taps, taps.max()).min(axis=1), np.where(is_inside, taps, 0).max(axis=1)
-        columns = dict.fromkeys(map(tuple, np.clip(taps, first[:, None], last[:, None]).T.tolist()))
+        columns = dict.fromkeys(map(tuple, _taps_inside(site, window, at).T.tolist()))
         if list(columns) != [tuple(range(site.size(at + 2)))]:
             x = reduce(lambda one, other: site.add("Max", one, other), [take(site, x, at + 2, c) for c in columns])
     return x
+
+
+def indices_by_argmax(site: Site) -> list[str]:
+    """Gather each window's elements into a row. The first greatest of a row says which index is the result."""
+    require(len(site.node.outputs) == 2)
+    window, shape = window_of(site), site.shape()
+    results, area = site.shape(site.node.outputs[0]), math.prod(window.kernel)
+    require(math.prod(results) * area <= MOST_NEW_WEIGHTS // 16)
+    axes, places = len(window.kernel), []
+    for at in range(axes):
+        taps = _taps_inside(site, window, at)
+        others = [axis for axis in range(2 * axes) if axis not in (at, axes + at)]
+        places.append(np.expand_dims(taps, others))
+
+    def numbered(order: Literal["C", "F"]) -> Array:
+        within = np.ravel_multi_index(tuple(np.broadcast_arrays(*places)), shape[2:], order=order).ravel()
+        return np.add.outer(np.arange(shape[0] * shape[1]) * math.prod(shape[2:]), within).reshape(-1, area)
+
+    rows = site.add("Gather", site.add("Reshape", site.x, shape=[-1]), numbered("C"), axis=0)
+    indices = numbered("F" if site.option("storage_order") else "C")
+    chosen = site.add("GatherElements", indices, site.add("ArgMax", rows, axis=1, keepdims=1), axis=1)
+    maxima = site.add("MaxPool", site.x, **site.attributes | {"storage_order": None})
+    return [maxima, site.add("Reshape", chosen, shape=results)]
 
 
 def _probed(site: Site, size: int, given: str, amount: float) -> Array:
@@ -108,10 +136,22 @@ def _average_matrices(site: Site) -> Iterator[tuple[int, Array]]:
         yield at + 2, reads / _divisors(site, window, at)
 
 
+def _sum_matrices(site: Site) -> Iterator[tuple[int, Array]]:
+    require(site.option("keepdims") and site.option("axes"))
+    for axis in site.option("axes"):
+        size = site.size(axis)
+        require(size)
+        yield axis % site.rank(), np.full((size, 1), 1 / size if site.op == "ReduceMean" else 1)
+
+
+LINEAR = {"Resize": _resize_matrices, "AveragePool": _average_matrices}
+LINEAR |= {"ReduceMean": _sum_matrices, "ReduceSum": _sum_matrices}
+
+
 def as_products(site: Site) -> str:
     require(is_float(site.versions(site.x)[0]))
     x = site.x
-    for axis, matrix in _resize_matrices(site) if site.op == "Resize" else _average_matrices(site):
+    for axis, matrix in LINEAR[site.op](site):
         x = x if np.array_equal(matrix, np.eye(len(matrix))) else mixed(site, x, axis, matrix)
     return x
 

@@ -135,10 +135,35 @@ def keep_dimensions(site: Site) -> str:
 
 def as_matrices(site: Site) -> str:
     left, right = site.inputs
-    require((site.rank(left) == 1) != (site.rank(right) == 1))
-    rank = max(site.rank(left), site.rank(right))
-    if site.rank(left) == 1:
-        return site.add("Squeeze", site.add("MatMul", site.add("Unsqueeze", left, axes=[0]), right), axes=[rank - 2])
-    known = site.constant_or_none(right)
-    column = site.add("Unsqueeze", right, axes=[1]) if known is None else known[:, None]
-    return site.add("Squeeze", site.add("MatMul", left, column), axes=[rank - 1])
+    require(1 in (site.rank(left), site.rank(right)))
+    rank = max(site.rank(left), site.rank(right), 2)
+
+    def matrix(name: str, axis: int) -> Operand:
+        if site.rank(name) > 1:
+            return name
+        known = site.constant_or_none(name)
+        return site.add("Unsqueeze", name, axes=[axis]) if known is None else np.expand_dims(known, axis)
+
+    added = [axis for axis, name in ((rank - 2, left), (rank - 1, right)) if site.rank(name) == 1]
+    return site.add("Squeeze", site.add("MatMul", matrix(left, 0), matrix(right, 1)), axes=added)
+
+
+def weights_on_the_right(site: Site) -> str:
+    """The product of two matrices is the transpose of that of their transposes, the other way round."""
+    weight, x = site.constant(site.x), site.inputs[1]
+    require(min(weight.ndim, site.rank(x)) > 1 and site.constant_or_none(x) is None)
+
+    def transposed(name: str, rank: int) -> str:
+        return site.add("Transpose", name, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+    product = site.add("MatMul", transposed(x, site.rank(x)), weight.swapaxes(-1, -2))
+    return transposed(product, max(weight.ndim, site.rank(x)))
+
+
+def store_its_result(site: Site) -> str:
+    """This is for a result that holds nothing, or only sizes that are fixed."""
+    result = site.node.outputs[0]
+    if site.op in ("Shape", "Size"):
+        return site.add("Identity", site.constant(result))
+    require(len(site.node.outputs) == 1 and 0 in site.shape(result))
+    return site.add("Identity", site.versions(result)[0])
