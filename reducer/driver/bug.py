@@ -176,8 +176,9 @@ class Bug:
         if self._blame.trial and self._is_the_users:
             with search.step("try the workaround on your model"):
                 cured = under_trial(run.case.compiler, self._blame.trial)
-                self._cures_the_users = holding.cures_the_users_model(run, self.origin, cured)
-                if not self._cures_the_users and (slide := holding.slide_by_cure(run, self.origin, cured)):
+                slide = holding.slide_by_cure(run, self.origin, cured)
+                self._cures_the_users = not slide and holding.cures_the_users_model(run, self.origin, cured)
+                if slide:
                     return slide
         with search.step("compare with your model"):
             if slide := holding.slide_by_levels(run, self.origin, self._blame.levels):

@@ -16,6 +16,9 @@ from nnrepro.reducer.needs.look_back import Origin, Slide, backwards
 from nnrepro.reducer.needs.place import Place
 from nnrepro.runners.worker.trials import Trial
 
+MOST_LOOKED_BACK_AT = 24
+"""A part of the model with up to this many nodes is quick to check again."""
+
 
 def slide_by_needs(run: Run, origin: Origin, explanation: Explanation) -> Slide | None:
     """Return the first sign that the best graph has another bug than the one that it came from.
@@ -48,11 +51,15 @@ def cures_the_users_model(run: Run, origin: Origin, cured: Compiler) -> bool:
             return False
         if own and own.outcome is not Outcome.PASS:
             return False
-        return bool(own and not run.piece) or origin.problem.judged(origin.graph).outcome is Outcome.PASS
+        is_only_in_a_piece = run.piece and not run.narrowed_from(run.piece[1])
+        return bool(own and not is_only_in_a_piece) or origin.problem.judged(origin.graph).outcome is Outcome.PASS
 
 
 def slide_by_cure(run: Run, origin: Origin, cured: Compiler) -> Slide | None:
-    """A workaround that cures the result has to cure the place that it came from, alone and among its neighbours."""
+    """A workaround that cures the result has to cure the place that it came from, alone and among its neighbours.
+
+    And if an earlier graph gets the very same wrong values under it, that graph did not show the result's bug.
+    """
     problem = origin.problem
 
     def fails_all_the_same(graph: Graph, verdict: Verdict | None = None) -> bool:
@@ -62,6 +69,12 @@ def slide_by_cure(run: Run, origin: Origin, cured: Compiler) -> Slide | None:
     place = Place(origin)
     if any(map(fails_all_the_same, filter(None, (place.graph, place.surrounded)))):
         return Slide("its workaround does not cure those ops in your model", fails_all_the_same)
+    # A pattern with fewer ops can be another pass's, which the model's own pattern never reaches.
+    earlier = [(graph, verdict) for graph, verdict in problem.history if len(graph.nodes) <= MOST_LOOKED_BACK_AT]
+    for graph, verdict in earlier[:1]:
+        with run.under(cured):
+            if verdict.difference and problem.judged(graph).message == verdict.message:
+                return Slide("its workaround changes nothing in a larger part of your model", fails_all_the_same)
     return None
 
 

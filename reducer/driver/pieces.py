@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import io
 import math
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from nnrepro.core.errors import Invalid, NoVerdict
 from nnrepro.core.fragment import Fragment
 from nnrepro.core.scratch import scratch_folder
+from nnrepro.core.settings import Settings
 from nnrepro.core.text import counted, one_line, percentage
 from nnrepro.core.verdict import Outcome, Signature, Stage, Verdict, invalid
 from nnrepro.forms import form_of
@@ -25,10 +30,13 @@ from nnrepro.reducer.ir.edits import pruned
 from nnrepro.reducer.ir.graph import Graph
 from nnrepro.reducer.ir.store import Store
 from nnrepro.reducer.ir.windows import windows, with_patterns_whole, with_sizes_folded, working_keys
-from nnrepro.runners.interface import Runner
+from nnrepro.reducer.oracle.checker import Checker
+from nnrepro.reducer.oracle.journal import Journal
 
 WIDTH = 4
 """Ops in a window. That holds the usual fusions, and too few layers for rounding to build up."""
+SLOW_SECONDS = 1.0
+"""If the whole model took this long, several pieces are checked at a time."""
 
 
 class Examined(NamedTuple):
@@ -92,43 +100,90 @@ def _together(whole: Verdict, pieces: list[tuple[Graph, Verdict]], width: int) -
     return replace(_noted(whole, note), signature=signature, resolution=resolution)
 
 
-def in_pieces(
-    whole: Verdict, dialect: Dialect, graph: Graph, check: Callable[[Graph], Verdict], outputs: Outputs, runner: Runner
-) -> Examined:
-    """Check windows of several ops; and single ops, if nothing else gives a resolution.
+@dataclass
+class Pieces:
+    """Only wrong results count against the compiler, and only those that the whole model may have too.
 
-    Only wrong results count against the compiler, and only those that the whole model may have too. A piece that it
-    refuses is no part of the user's model. Quantised kernels are checked alone first, which holds each to its own step.
+    A piece that it refuses is no part of the user's model.
     """
-    verdict, folded = whole, with_sizes_folded(dialect, graph)
-    is_quantised = any(map(dialect.rounds_to_integers, graph.nodes))
-    for width in (1, WIDTH) if is_quantised else (WIDTH, 1):
-        is_settled = verdict.resolution is not None or whole.outcome is Outcome.MISMATCH
-        if len(working_keys(folded)) <= width or (width == 1 and is_settled and not is_quantised):
-            continue
-        pieces = []
-        for piece in windows(dialect, folded, width, runner.most_ops_in_a_piece):
-            found = check(piece)
-            if found.outcome is Outcome.FALLBACK and found.signature != whole.signature:
-                named = re.findall(r"\w+", found.message)
-                if wider := with_patterns_whole(dialect, folded, piece, named):
-                    piece, found = wider, check(wider)
-            while found.difference:
-                name = wrong_value(piece, found.difference.output)
-                if not name or not only_the_piece_has_it(dialect, graph, piece, name, outputs):
-                    return Examined(_wrong_in(piece, found, verdict), piece)
-                if verdict.notes == whole.notes:  # one such note is enough
-                    note = f"{_result_of(piece, name)} is wrong once it is cut out of the model, but not in the model"
-                    verdict = replace(verdict, notes=(*verdict.notes, note))
-                piece = _without_output(piece, name)
-                if not piece.outputs:
-                    break
-                found = check(piece)
-            else:
-                pieces.append((piece, found))
-        if pieces and not (is_quantised and width == WIDTH):
-            verdict = replace(_together(whole, pieces, width), notes=verdict.notes)
-    return Examined(verdict)
+
+    dialect: Dialect
+    graph: Graph
+    checker: Checker
+    settings: Settings
+    outputs: Outputs
+
+    def __post_init__(self) -> None:
+        self._folded = with_sizes_folded(self.dialect, self.graph)
+        self._note: tuple[str, ...] = ()
+
+    def _submit(self, piece: Graph) -> Future[Verdict]:
+        return self.checker.submit(self.dialect, piece, self.settings)
+
+    def _checked(self, width: int) -> Generator[tuple[Graph, Verdict], None, None]:
+        """Yield each window with its verdict, in order. The next ones are checked meanwhile, as the jobs allow."""
+        assert isinstance(self.checker.subject, Compiler)
+        started: deque[tuple[Graph, Future[Verdict]]] = deque()
+        pieces = windows(self.dialect, self._folded, width, self.checker.subject.runner.most_ops_in_a_piece)
+        try:
+            while True:
+                started += [(one, self._submit(one)) for one in islice(pieces, self.checker.jobs - len(started))]
+                if not started:
+                    return
+                piece, future = started.popleft()
+                yield piece, future.result()
+        except GeneratorExit:
+            wait([future for _, future in started])  # the caller may now remove their files
+            raise
+
+    def _with_patterns_whole(self, piece: Graph, found: Verdict, whole: Verdict) -> tuple[Graph, Verdict]:
+        if found.outcome is Outcome.FALLBACK and found.signature != whole.signature:
+            named = set(re.findall(r"\w+", found.signature.message)) - set(re.findall(r"\w+", whole.signature.message))
+            if wider := with_patterns_whole(self.dialect, self._folded, piece, named):
+                return wider, self._submit(wider).result()
+        return piece, found
+
+    def _without_its_own_bugs(self, piece: Graph, found: Verdict) -> tuple[Graph, Verdict] | None:
+        """Take away each wrong result that the whole model was seen to get right. Return `None` if none is left."""
+        while found.difference:
+            name = wrong_value(piece, found.difference.output)
+            if not name or not only_the_piece_has_it(self.dialect, self.graph, piece, name, self.outputs):
+                break
+            note = f"{_result_of(piece, name)} is wrong once it is cut out of the model, but not in the model"
+            self._note = self._note or (note,)  # one such note is enough
+            piece = _without_output(piece, name)
+            if not piece.outputs:
+                return None
+            found = self._submit(piece).result()
+        return piece, found
+
+    def _up_to_a_wrong_one(self, whole: Verdict, width: int) -> list[tuple[Graph, Verdict]]:
+        judged = []
+        with contextlib.closing(self._checked(width)) as checked:
+            for piece, found in checked:
+                if left := self._without_its_own_bugs(*self._with_patterns_whole(piece, found, whole)):
+                    judged.append(left)
+                    if left[1].difference:
+                        break
+        return judged
+
+    def examined(self, whole: Verdict) -> Examined:
+        """Check windows of several ops; and single ops, if nothing else gives a resolution.
+
+        Quantised kernels are checked alone first, which holds each to its own step.
+        """
+        verdict, is_quantised = whole, any(map(self.dialect.rounds_to_integers, self.graph.nodes))
+        for width in (1, WIDTH) if is_quantised else (WIDTH, 1):
+            is_settled = verdict.resolution is not None or whole.outcome is Outcome.MISMATCH
+            if len(working_keys(self._folded)) <= width or (width == 1 and is_settled and not is_quantised):
+                continue
+            judged = self._up_to_a_wrong_one(whole, width)
+            noted = replace(whole, notes=whole.notes + self._note)
+            if judged and judged[-1][1].difference:
+                return Examined(_wrong_in(*judged[-1], noted), judged[-1][0])
+            if judged and not (is_quantised and width == WIDTH):
+                verdict = _together(whole, judged, width)
+        return Examined(replace(verdict, notes=whole.notes + self._note))
 
 
 def _without_output(piece: Graph, name: str) -> Graph:
@@ -176,11 +231,13 @@ def check_and_keep(
         return whole, case.fragment
     with scratch_folder() as scratch, contextlib.suppress(Invalid):
         store = Store(scratch)
-        for_pieces = replace(case, settings=replace(case.settings, max_loss=math.inf))  # only a defect counts there
+        settings = replace(case.settings, max_loss=math.inf)  # only a defect counts there
+        jobs = judge.default_jobs(case.subject) if sum(whole.timings.values()) > SLOW_SECONDS else 1
         # Pieces are cut from what the compiler takes, or each would need an export of its own.
         for dialect, graph in graphs_of(judge.as_taken(case, scratch), judge, store):
-            check, outputs = checking(judge, for_pieces, dialect, store), running(judge, case, dialect, store)
-            verdict, piece = in_pieces(whole, dialect, graph, check, outputs, case.compiler.runner)
+            with contextlib.closing(Checker(judge, case.subject, store, Journal(io.BytesIO()), jobs)) as checker:
+                pieces = Pieces(dialect, graph, checker, settings, running(judge, case, dialect, store))
+                verdict, piece = pieces.examined(whole)
             if piece is None or folder is None:
                 return verdict, case.fragment
             return verdict, saved_piece(dialect, piece, folder)

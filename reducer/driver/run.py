@@ -17,7 +17,7 @@ from nnrepro.core.text import one_line
 from nnrepro.core.verdict import Outcome, Verdict
 from nnrepro.entries.entry import load_entry
 from nnrepro.judge.case import Case, Command, Look, Subject
-from nnrepro.reducer.driver.pieces import graphs_of, in_pieces, running
+from nnrepro.reducer.driver.pieces import Pieces, graphs_of, running
 from nnrepro.reducer.driver.plan import Plan
 from nnrepro.reducer.driver.saving import Saver
 from nnrepro.reducer.driver.suspects import smallest_suspect
@@ -133,11 +133,8 @@ class Run:
             return whole
         dialect, graph = form
         self.plan.progress(graph.ops, self.checker.checks, "check the model in pieces")
-        checker, settings, runner = self.checker, self.case.settings, self.case.compiler.runner
-        outputs = running(checker.judge, self.case, dialect, checker.store)
-        verdict, piece = in_pieces(
-            whole, dialect, graph, lambda piece: checker.submit(dialect, piece, settings).result(), outputs, runner
-        )
+        outputs = running(self.checker.judge, self.case, dialect, self.checker.store)
+        verdict, piece = Pieces(dialect, graph, self.checker, self.case.settings, outputs).examined(whole)
         if piece:
             self.piece = dialect, piece
         return verdict

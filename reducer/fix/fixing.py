@@ -20,13 +20,13 @@ from nnrepro.judge.case import Case
 from nnrepro.judge.judge import Judge
 from nnrepro.judge.remembering import RememberingJudge
 from nnrepro.reducer.driver.folder import publish
-from nnrepro.reducer.driver.pieces import check_closely, in_pieces, running
+from nnrepro.reducer.driver.pieces import Pieces, check_closely, running
 from nnrepro.reducer.driver.result import FILE
 from nnrepro.reducer.fix import known, losses, settings
 from nnrepro.reducer.fix.changes import Changes, places
 from nnrepro.reducer.fix.cures import Cure, Curer
 from nnrepro.reducer.fix.draft import Draft
-from nnrepro.reducer.fix.places import PieceChecker, alike, failing_piece, goal_for
+from nnrepro.reducer.fix.places import PieceChecker, alike, failing_piece, goal_for, pieces_to_cure
 from nnrepro.reducer.fix.progress import Trouble, is_better, trouble
 from nnrepro.reducer.fix.result import Change, Fix, Remaining, StopReason
 from nnrepro.reducer.ir.dialect import GraphRequest
@@ -74,7 +74,8 @@ def fix_model(case: Case, judge: Judge, plan: FixPlan) -> Fix:
     with scratch_folder() as scratch:
         try:
             case = judge.as_taken(case, scratch)
-            checker = PieceChecker(judge, case.subject, Store(scratch), Journal(io.BytesIO()), jobs=1)
+            jobs = judge.default_jobs(case.subject)
+            checker = PieceChecker(judge, case.subject, Store(scratch), Journal(io.BytesIO()), jobs)
             with contextlib.closing(checker):
                 return Fixer(case, checker, plan, began).run()
         except Invalid as error:
@@ -162,9 +163,7 @@ class Fixer:
             whole = self._check_graph(graph, compiler)
             if not whole.outcome.is_failure:  # only a piece had shown it
                 outputs = running(self.judge, replace(self.case, subject=compiler), self.dialect, self.checker.store)
-                verdict, graph = in_pieces(
-                    whole, self.dialect, graph, lambda one: self._check_graph(one, compiler), outputs, compiler.runner
-                )
+                verdict, graph = Pieces(self.dialect, graph, self.checker, self.case.settings, outputs).examined(whole)
         if graph is None:
             return None
         goal = goal_for(verdict, self.dialect, graph, self.case.fragment.names())
@@ -176,9 +175,21 @@ class Fixer:
         problem = self._next_piece()
         if problem is None:
             return False
-        keys, draft = set(problem.graph.keys), self.state.draft
+        smallest = problem.graph, problem.verdict
+        for piece in pieces_to_cure(problem):
+            problem.adopt(*piece)
+            if self._cure_piece(problem):
+                return True
+        problem.adopt(*smallest)
+        keys = set(problem.graph.keys)
+        self._give_up(problem, places(self.dialect, problem.graph, keys))
+        self.left_out |= list(alike(self.dialect, self.state.draft.graph, keys))[1]
+        return True
+
+    def _cure_piece(self, problem: GraphProblem) -> bool:
+        keys = set(problem.graph.keys)
         suspects = known.suspects(self.entries, problem.verdict, Facts(self.dialect, problem.graph), self.request)
-        scopes = list(alike(self.dialect, draft.graph, keys))
+        scopes = list(alike(self.dialect, self.state.draft.graph, keys))
         where = places(self.dialect, problem.graph, keys)
         earlier = sum(not set(where).isdisjoint(change.where) for change in self.state.changes)
         self._say(f"try cures on {where[0]}")
@@ -186,9 +197,7 @@ class Fixer:
             recognised = [one.known for one in suspects if one.cure == cure and known.unrivalled(one, suspects)]
             if self._apply(cure, scopes, problem, recognised):
                 return True
-        self._give_up(problem, where)
-        self.left_out |= scopes[1]
-        return True
+        return False
 
     def _cures(self, problem: GraphProblem, suspects: Sequence[known.Suspect]) -> Iterator[Cure]:
         """Yield what cures the piece. Rewrites come before the compiler's options, and the CPU comes last."""

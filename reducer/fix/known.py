@@ -15,6 +15,7 @@ from nnrepro.core.needs import Need
 from nnrepro.core.scratch import scratch_folder
 from nnrepro.core.verdict import Verdict
 from nnrepro.entries.entry import BUILT_IN, Entry, entry_folders, load_entry, load_own_entry
+from nnrepro.entries.entry_file import FILE
 from nnrepro.entries.known import Known
 from nnrepro.hosts.registry import Compiler
 from nnrepro.judge.case import Case
@@ -54,24 +55,26 @@ class Suspect:
         return Known.of(load_entry(self.entry.folder))
 
 
-def _with_cures(corpus: Path) -> list[Entry]:
+def _with_cures(corpus: Path, compiler: str) -> list[Entry]:
     found = []
     for folder in entry_folders(corpus):
-        with contextlib.suppress(InputError):  # a corpus run reports a broken entry
-            found.append(load_own_entry(folder))
-    return [entry for entry in found if entry.record.cure and entry.record.failures]
+        with contextlib.suppress(InputError, OSError):  # a corpus run reports a broken entry
+            if compiler.encode() in (folder / FILE).read_bytes():  # parsing each would take half a second
+                found.append(load_own_entry(folder))
+    return [
+        entry
+        for entry in found
+        if entry.record.cure and [one.compiler.partition(":")[0] for one in entry.record.failures[:1]] == [compiler]
+    ]
 
 
-_built_in = functools.cache(lambda: _with_cures(BUILT_IN))
+_built_in = functools.cache(lambda compiler: _with_cures(BUILT_IN, compiler))
 
 
 def entries_with_cures(compiler: Compiler, kind: str, corpora: Sequence[Path]) -> list[Entry]:
     """Return the entries of this kind of model that are about this compiler, and name a cure."""
-    return [
-        entry
-        for entry in itertools.chain(_built_in(), *map(_with_cures, corpora))
-        if entry.kind() == kind and entry.record.failures[0].compiler.partition(":")[0] == compiler.name
-    ]
+    entries = itertools.chain(_built_in(compiler.name), *(_with_cures(corpus, compiler.name) for corpus in corpora))
+    return [entry for entry in entries if entry.kind() == kind]
 
 
 def _only_shows_it(need: Need) -> bool:

@@ -16,6 +16,7 @@ from nnrepro.reducer.needs.facts import Facts
 from nnrepro.reducer.oracle.checker import Checker
 from nnrepro.reducer.oracle.goal import Goal
 from nnrepro.reducer.oracle.graph_problem import GraphProblem
+from nnrepro.reducer.passes.locate import SMALL
 from nnrepro.reducer.search.search import Search
 
 
@@ -74,9 +75,18 @@ def failing_piece(
         search.drop_nodes()
     finally:
         checker.whole = None
-    piece = true_piece(dialect, graph, problem.graph) or graph
-    problem.adopt(piece, problem.verdict)
+    problem.history = [(true_piece(dialect, graph, one) or graph, verdict) for one, verdict in problem.history]
+    problem.adopt(problem.history[-1][0], problem.verdict)
     return problem
+
+
+def pieces_to_cure(problem: GraphProblem) -> list[tuple[Graph, Verdict]]:
+    """Return the smallest failing piece with its verdict, and for wrong values also the one before it.
+
+    Those have no message, so the last cut may have led to another fault, which the model does not have.
+    """
+    earlier = [(graph, verdict) for graph, verdict in problem.history if problem.graph.ops < graph.ops <= SMALL]
+    return [(problem.graph, problem.verdict), *(earlier[-1:] if problem.verdict.difference else ())]
 
 
 def alike(dialect: Dialect, graph: Graph, keys: set[int]) -> Iterator[set[int]]:

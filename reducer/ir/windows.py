@@ -12,6 +12,7 @@ from nnrepro.runners.reference.ops import SHARED_OPS, Kind
 
 _QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 _PATTERN_RADIUS = 3
+_OF_A_GELU = ("Div", "Erf", "Add", "Mul")
 
 
 def working_keys(graph: Graph) -> list[int]:
@@ -60,9 +61,16 @@ def _with_wrappers(graph: Graph, keys: set[int]) -> set[int]:
 
 
 def _with_folds(graph: Graph, keys: set[int]) -> set[int]:
-    """Add the convolution before each batch norm. Compilers fold the two, so a norm alone is another kernel."""
-    norms = [node for node in graph.nodes if node.key in keys and "batchnorm" in node.op.lower().replace("_", "")]
-    return keys | {one.key for node in norms for one in graph.parents[node.key] if one.op.lower().startswith("conv")}
+    """Add the convolution before each batch norm, and the arithmetic of a GELU around each Erf.
+
+    Compilers make one op of each, so a part of it would get another kernel, or none.
+    """
+    nodes = [graph.by_key[key] for key in keys]
+    norms = [node for node in nodes if "batchnorm" in node.op.lower().replace("_", "")]
+    folded = {one.key for node in norms for one in graph.parents[node.key] if one.op.lower().startswith("conv")}
+    from_erfs = graph.around([node.key for node in nodes if node.op == "Erf"], 0, _PATTERN_RADIUS)
+    gelus = {key for key in from_erfs if graph.by_key[key].op in _OF_A_GELU}
+    return keys | folded | {key for key in graph.around(gelus, 1) if graph.by_key[key].op in _OF_A_GELU}
 
 
 def with_patterns_whole(dialect: Dialect, graph: Graph, piece: Graph, ops: Collection[str]) -> Graph | None:

@@ -85,7 +85,8 @@ class GraphProblem(Problem[Graph]):
         self.guards.append(guard)
         earlier, step = self.history[:-1] or self.history, 1
         while len(earlier) > 1 and not self.keeps_the_bug(*earlier[-1]):
-            earlier, step = earlier[: max(1, len(earlier) - step)], 2 * step
+            # The user's own graph is far larger than the next, so it is the last resort.
+            earlier, step = earlier[: max(2 if len(earlier) > 2 else 1, len(earlier) - step)], 2 * step
         self.history = earlier[:-1]
         self.restart(*earlier[-1])
 

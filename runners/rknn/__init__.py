@@ -133,6 +133,7 @@ def compile_onnx(
     runs: bool,
     notes: str,
     finer: list[str],
+    on_cpu: dict[str, str],
 ) -> Callable[..., Any] | None:
     import onnx
     from rknn.api import RKNN
@@ -140,6 +141,8 @@ def compile_onnx(
     note(notes)
     model = with_fixed_shapes(path, inputs)
     onnx.save(model, "fixed.onnx")
+    if on_cpu:  # the toolkit refuses an op type that the model lacks, as a piece of it may
+        settings = {**settings, "op_target": {one.op_type: "cpu" for one in model.graph.node if one.op_type in on_cpu}}
     toolkit = RKNN(verbose=True)
     if is_quantised(model):  # level 3 would change its scales
         note("the model is quantised already, so it keeps its own scales and was not calibrated" if quantises else "")
@@ -213,13 +216,14 @@ def compile_litert(
     runs: bool,
     notes: str,
     finer: list[str],
+    on_cpu: dict[str, str],
 ) -> Callable[..., Any] | None:
     """The toolkit takes the inputs of a .tflite as they are, but those to calibrate on with their channels first."""
     from rknn.api import RKNN
 
     note(notes)
-    if finer:
-        raise Unavailable("flag.finer_tensors is for ONNX models")
+    if finer or on_cpu:
+        raise Unavailable("flag.finer_tensors and flag.ops_on_cpu are for ONNX models")
     toolkit = RKNN(verbose=True)
     if has_scales(path):  # level 3 would change its scales
         note("the model is quantised already, so it keeps its own scales and was not calibrated" if quantises else "")
@@ -291,6 +295,7 @@ RUNNER = Runner(
     extras_for={"litert": ["tensorflow-cpu==2.14.0", "ml-dtypes==0.2.0", READER]},
     fixes_shapes=True,
     finer_flag="finer_tensors",
+    host_flag="ops_on_cpu",
     options=OPTIONS,
     arguments=arguments,
     precision=precision,

@@ -34,7 +34,10 @@ def precision(options: Mapping[str, Any]) -> str:
 def arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     flags = dict(options["flags"])
     require_names(flags, "finer_tensors")
-    finer = flags.pop("finer_tensors", [])
+    require_names(flags, "ops_on_cpu")
+    finer, on_cpu = flags.pop("finer_tensors", []), dict.fromkeys(flags.pop("ops_on_cpu", ()), "cpu")
+    if on_cpu and "op_target" in flags:
+        raise Unavailable("flag.ops_on_cpu stands for op_target; drop one of the two")
     if "target_platform" in flags and options["chip"] != OPTIONS["chip"][0]:
         raise Unavailable(f"chip={options['chip']} and flag.target_platform both choose the chip; drop one")
     settings = {"target_platform": str(flags.get("target_platform", options["chip"])).lower()}
@@ -50,9 +53,11 @@ def arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     notes = []
     if quantises and options["precision"] == "fp16":
         notes.append(f"the {settings['target_platform'].upper()} has no float16, so the precision is int8")
+    if on_cpu:
+        notes.append(f"flag.ops_on_cpu stands for op_target={on_cpu} in `config`")
     changing = sorted(flags.keys() & {"mean_values", "std_values"})
     if changing:
         notes.append(f"flag.{changing[0]} changes what the model computes, so it was not run; use --mean and --std")
     board_chip = settings["target_platform"] if board(options) else ""
     found = {"settings": {**settings, **flags}, "quantises": quantises, "board_chip": board_chip, "finer": finer}
-    return {**found, "runs": not changing, "notes": "; ".join(notes)}
+    return {**found, "on_cpu": on_cpu, "runs": not changing, "notes": "; ".join(notes)}
