@@ -1,7 +1,8 @@
-"""Runs a command, and measures its time and the peak memory of its largest process."""
+"""Runs a command, and measures its time and its peak memory."""
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import time
@@ -19,24 +20,33 @@ class Measured:
     """`None` if it was stopped at the limit."""
     seconds: float
     peak: int
+    """The bytes of its largest process."""
+    together: int
+    """The bytes of all its processes at once, without those of files that they map, which the system can take back."""
+
+
+def _own_bytes(process):
+    status = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * int(re.search(r"^Pss_Anon: +(\d+)", status, re.M)[1])
 
 
 def measure(command, log, limit=3600, **popen):
-    began, peak = time.monotonic(), 0
+    began, peak, together = time.monotonic(), 0, 0
     with open(log, "a") as output:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, **popen)
         while True:
             family = []
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError, TypeError):  # a process has just ended
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, *(member.memory_info().rss for member in family))
+                together = max(together, sum(map(_own_bytes, family)))
             if time.monotonic() - began > limit:
                 for member in family:
                     with contextlib.suppress(psutil.Error):
                         member.kill()
-                return Measured(None, time.monotonic() - began, peak)
+                return Measured(None, time.monotonic() - began, peak, together)
             with contextlib.suppress(psutil.TimeoutExpired):
-                return Measured(process.wait(0.2), time.monotonic() - began, peak)
+                return Measured(process.wait(0.2), time.monotonic() - began, peak, together)
 
 
 def nnrepro_reduce(model, folder, *flags, program=BIN / "nnrepro"):
