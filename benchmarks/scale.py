@@ -1,7 +1,7 @@
 """How the time and memory of `check`, `reduce` and `fix` grow with a model: `python benchmarks/scale.py [ROW...]`.
 
 Each model is a chain of residual layers. `check` gets it as it is. The others get it with the wrong values of
-`ort_pad_maxpool_zeros` a third of the way along, so no message says where to look.
+`ort_layernorm_any_exponent` a third of the way along, so no message says where to look.
 """
 
 import sys
@@ -11,14 +11,21 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 from measure import BIN, measure
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from tabulate import tabulate
 
 ROWS = {"ops": [(300, 16), (3000, 16)], "weights": [(60, 648), (60, 2048)]}
 """Two models each, as their layers and their width. The second has ten times the ops, or the weights."""
-BUG = """bug () => () <int64[6] pads = {0, 0, 1, 0, 0, 0}> {
-    padded = Pad(%s, pads)
-    pooled = MaxPool<kernel_shape = [2]>(padded)
+BUG = """bug () => () <float four = {4}, float epsilon = {0.001}, int64[1] last = {-1}> {
+    mean = ReduceMean(INPUT, last)
+    centred = Sub(INPUT, mean)
+    powers = Pow(centred, four)
+    spread = ReduceMean(powers, last)
+    shifted = Add(spread, epsilon)
+    root = Sqrt(shifted)
+    unit = Div(centred, root)
+    scaled = Mul(unit, gain)
+    normed = Add(scaled, gain)
 }"""
 
 
@@ -37,9 +44,9 @@ def chain(folder, layers, width, has_bug):
             nodes.append(helper.make_node("Tanh", [f"m{layer}"], [f"t{layer}"]))
             nodes.append(helper.make_node("Add", [last, f"t{layer}"], [last := f"a{layer}"]))
             if has_bug and layer == layers // 3:
-                bug, last = onnx.parser.parse_graph(BUG % last), "pooled"
+                bug, last = onnx.parser.parse_graph(BUG.replace("INPUT", last)), "normed"
                 nodes += bug.node
-                weights += bug.initializer
+                weights += [*bug.initializer, numpy_helper.from_array(np.ones(width, np.float32), "gain")]
     x, y = (helper.make_tensor_value_info(name, 1, [1, 16, width]) for name in ("x", last))
     graph = helper.make_graph(nodes, "chain", [x], [y], weights)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 19)])

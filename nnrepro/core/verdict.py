@@ -166,6 +166,8 @@ class Verdict:
     """For a pass: the smallest error that it would have seen, as a fraction of an output's typical size."""
     is_coarse: bool = field(default=False, repr=False)
     """The resolution is far coarser than the precision allows, so the model is worth checking in pieces."""
+    is_of_a_piece: bool = field(default=False, repr=False)
+    """The wrong values were seen in a piece of the model."""
     simulator: str = ""
     """The simulator or software device on which the compiled model ran, if it was no real one."""
     trace: str = field(default="", repr=False)

@@ -62,7 +62,7 @@ def _located(message: str, piece: Graph) -> str:
 def _wrong_in(piece: Graph, found: Verdict, whole: Verdict) -> Verdict:
     """Return the verdict on a model of which this piece is wrong. The agreement stays that of the whole."""
     message = f"in a piece of the model, fed the reference's values: {_located(found.message, piece)}"
-    return replace(found, message=message, agreement=whole.agreement, notes=whole.notes)
+    return replace(found, message=message, is_of_a_piece=True, agreement=whole.agreement, notes=whole.notes)
 
 
 def _unjudged(piece: Graph, found: Verdict) -> str:

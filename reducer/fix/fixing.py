@@ -118,7 +118,7 @@ class Fixer:
         But a wrong value may have shown only in a piece, and then only the pieces can show that it is gone.
         """
         self.whole_checks += 1
-        needs_pieces = self.state.verdict.outcome is Outcome.MISMATCH
+        needs_pieces = self.state.verdict.is_of_a_piece
         return draft.checked(
             self.for_wholes, compiler, self.case.settings, lambda whole: needs_pieces or trouble(whole) is Trouble.NONE
         )
@@ -154,17 +154,14 @@ class Fixer:
         """Find a failing piece of the model, leaving out the places that could not be cured."""
         graph: Graph | None = self.state.draft.graph
         verdict, compiler = self.state.verdict, self.state.compiler
-        if graph and self.left_out:
-            graph = cut_out(self.dialect, graph, self.left_out)
+        if graph and (self.left_out or verdict.is_of_a_piece):
+            graph = cut_out(self.dialect, graph, self.left_out) if self.left_out else graph
             verdict = self._check_graph(graph, compiler) if graph else verdict
+        if graph and verdict.is_coarse and self.state.verdict.outcome is Outcome.MISMATCH:
+            outputs = running(self.judge, replace(self.case, subject=compiler), self.dialect, self.checker.store)
+            verdict, piece = Pieces(self.dialect, graph, self.checker, self.case.settings, outputs).examined(verdict)
+            graph = piece or graph
         if not graph or not verdict.outcome.is_failure:
-            return None
-        if verdict.outcome is Outcome.MISMATCH:
-            whole = self._check_graph(graph, compiler)
-            if not whole.outcome.is_failure:  # only a piece had shown it
-                outputs = running(self.judge, replace(self.case, subject=compiler), self.dialect, self.checker.store)
-                verdict, graph = Pieces(self.dialect, graph, self.checker, self.case.settings, outputs).examined(whole)
-        if graph is None:
             return None
         goal = goal_for(verdict, self.dialect, graph, self.case.fragment.names())
         return failing_piece(self.dialect, graph, goal, self.checker, self.case.settings, self.deadline, self._say)
