@@ -106,7 +106,10 @@ def computes_the_same(original, fixed):
 
 
 def failing_case(entry, compiler, judge, folder):
-    """Return the buried entry at the largest size at which it fails as the entry does."""
+    """Return the buried entry at the largest size at which it fails as the entry does.
+
+    At the entry's own size another error counts too. `fix` has to cure that, but it is not to be recognised.
+    """
     fragment, store = entry.fragment(), Store(folder)
     mender = fragment.form.mender(fragment, GraphRequest(judge.references, store))
     for graph in [*grown(mender.dialect, mender.graph), mender.graph]:
@@ -139,6 +142,7 @@ def measure(entry, compiler, judge, only_known):
             return {"fails": False}
         case, verdict, is_resized = found
         row = {"fails": True, "resized": is_resized, "known": [one.name for one in recognised(judge, case, verdict)]}
+        row["as itself"] = entry.record.failures[0].has_signature(str(verdict.signature))
         for key in () if only_known else ("with corpus", "rules alone"):
             row[key] = fixed(case, judge, Path(scratch, key), uses_corpus=key == "with corpus")
         return row
@@ -150,6 +154,7 @@ def counts(rows):
     found = {
         "fail": len(failing),
         "resized": sum(row["resized"] for row in failing.values()),
+        "as itself": sum(row["as itself"] for row in failing.values()),
         "recognised": sum(row["known"] == [name] for name, row in failing.items()),
         "taken for another": sum(row["known"] not in ([], [name]) for name, row in failing.items()),
         "given to fix": sum("with corpus" in row for row in failing.values()),

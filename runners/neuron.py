@@ -23,6 +23,8 @@ from nnrepro.runners.interface import (
     Runner,
     Unavailable,
     Unsupported,
+    left_to_host,
+    partly_on_host,
     stage,
 )
 from nnrepro.runners.worker.flags import as_arguments
@@ -92,8 +94,8 @@ def _failure_of_subgraph(log: str, records: list[logging.LogRecord]) -> BaseExce
     return RuntimeError(errors[0].getMessage())
 
 
-def _raise_what_was_logged(records: list[logging.LogRecord]) -> None:
-    """Raise any failure, refusal or fallback that the log tells of."""
+def _read_log(records: list[logging.LogRecord]) -> None:
+    """Raise any failure that the log tells of. If only a part of the model is on Neuron, say so and carry on."""
     log = "\n".join(record.getMessage() for record in records)
     if "falling back to native python function call" in log:
         raise _failure_of_subgraph(log, records)
@@ -101,13 +103,15 @@ def _raise_what_was_logged(records: list[logging.LogRecord]) -> None:
     # That table comes only after a compilation. This line comes even if nothing is fused.
     for line in re.findall(r"that are not compiled by neuron-cc: (.*)", log):
         refused += re.findall(r"\w+::\w+", line)
-    if refused:
-        raise Unsupported(*sorted(set(refused)))
-    if "No operator is placed on Neuron runtime" in log:
-        raise Fallback("Neuron left every operator to the CPU")
     counts = COUNTS.search(log)
-    if counts and int(counts[2]) < max(int(counts[1]), 1):
-        raise Fallback(f"Neuron compiled {counts[2]} of {counts[1]} operators, and left the rest to the CPU")
+    if refused and not (counts and int(counts[2])):
+        raise Unsupported(*sorted(set(refused)))
+    if "No operator is placed on Neuron runtime" in log or (counts and not int(counts[2])):
+        raise Fallback("Neuron left every operator to the CPU")
+    if refused:
+        left_to_host(refused)
+    elif counts and int(counts[2]) < int(counts[1]):
+        partly_on_host(f"Neuron compiled {counts[2]} of {counts[1]} operators, and left the rest to the CPU")
 
 
 def compile_torch(
@@ -130,9 +134,9 @@ def compile_torch(
     except RuntimeError as error:
         if "No operations were successfully partitioned" not in str(error):
             raise
-        _raise_what_was_logged(log.buffer)
+        _read_log(log.buffer)
         raise Fallback("Neuron left every operator to the CPU") from None
-    _raise_what_was_logged(log.buffer)
+    _read_log(log.buffer)
     if not any(COUNTS.search(record.getMessage()) for record in log.buffer):
         raise NotApplicable("Neuron's log does not say how many operators it compiled")
     return on_device(traced, inputs)

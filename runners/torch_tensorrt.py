@@ -22,6 +22,7 @@ from nnrepro.runners.interface import (
     Unavailable,
     Unsupported,
     has_nvidia_gpu,
+    partly_on_host,
     stage,
 )
 from nnrepro.runners.tensorrt import REASON, SOURCE_ONLY
@@ -76,7 +77,6 @@ def _from_export(module: Any, inputs: tuple[Any, ...], dtype: Any, flags: dict[s
     program = export(module, inputs)
     keywords: dict[str, Any] = {
         "min_block_size": 1,
-        "require_full_compilation": True,
         "pass_through_build_failures": True,
     }
     # Unknown keywords are ignored, so the signature has to say which this release takes.
@@ -109,12 +109,15 @@ def _from_export(module: Any, inputs: tuple[Any, ...], dtype: Any, flags: dict[s
             raise
         parts = ["_run_on_gpu"]
     is_split = any("_run_on_gpu" in name for name in parts)
-    if not is_split and any(name.startswith(("_run_on_acc", "fused_")) for name in parts):
-        return compiled
     lists = [record.getMessage() for record in log.buffer if "Unsupported or Excluded Nodes" in record.getMessage()]
-    if refused := re.findall(r"- (?:torch\.ops\.)?(\S+) \+ Operator Count", "\n".join(lists)):
-        raise Unsupported(*sorted(set(refused)))
-    raise Fallback("Torch-TensorRT left part of the graph to PyTorch" if is_split else "Torch-TensorRT built no engine")
+    refused = re.findall(r"- (?:torch\.ops\.)?(\S+) \+ Operator Count", "\n".join(lists))
+    if not any(name.startswith(("_run_on_acc", "fused_")) for name in parts):
+        raise Unsupported(*sorted(set(refused))) if refused else Fallback("Torch-TensorRT built no engine")
+    if refused:
+        partly_on_host(f"left to PyTorch: {', '.join(sorted(set(refused)))}")
+    elif is_split:
+        partly_on_host("Torch-TensorRT left part of the graph to PyTorch")
+    return compiled
 
 
 def compile_torch(

@@ -47,8 +47,8 @@ class Changes:
         )
 
     def of_steps(self, steps: Sequence[Step], before: Draft, after: Draft, failure: Verdict) -> Change:
-        ops = {step.op for step in steps}
-        gone = [n.key for n in before.graph.nodes if n.key not in after.graph.by_key and self.dialect.op_name(n) in ops]
+        replaced = before.graph.by_key.keys() - after.graph.by_key.keys()
+        gone = [key for step in steps for key in step.keys_in(self.mender, before.graph, replaced)]
         return Change(
             where=places(self.dialect, before.graph, gone),
             what=in_words(list(map(str, steps)), self.mender.fragment.kind),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nnrepro.core.errors import Invalid
 from nnrepro.core.verdict import Verdict
 from nnrepro.hosts.flags import parse_setting, split_options
-from nnrepro.reducer.fix.draft import Draft, Step
+from nnrepro.reducer.fix.draft import EVERY_OP, Draft, Step
 from nnrepro.reducer.fix.progress import Trouble, is_better, trouble
 from nnrepro.reducer.ir.edits import trace_of
 from nnrepro.reducer.ir.graph import Graph
@@ -79,6 +79,14 @@ class Curer:
         together = (self.replayed([*trial.steps, *steps]) for steps in by_rule if len(steps) > 1)
         trials += [one for one in together if one and one.graph.ops == trial.graph.ops]
         return sorted(trials, key=lambda one: (one.graph.ops, weights(one.graph) > 2 * weights(trial.graph) + 1024))
+
+    def folding(self) -> Step | None:
+        """If no input's values reach the piece, return the step that stores every such result of the model.
+
+        Nothing would be left of the piece to try that on.
+        """
+        trial = self.replayed([Step(EVERY_OP, self.mender.for_constants)])
+        return trial.steps[0] if trial and not any(one.is_input for one in trial.graph.sources.values()) else None
 
     def cures(self, likely: Iterable[Sequence[Step]] = ()) -> Iterator[tuple[tuple[Step, ...], Verdict]]:
         """Yield steps that make the piece better, with its verdict then. The `likely` ones are tried first.

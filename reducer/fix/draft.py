@@ -27,6 +27,7 @@ LARGEST_DOUBLED = 64
 """In the fresh inputs, a dynamic size is doubled up to here, and a larger one is halved."""
 MOST_DEVIATION = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 """By the bytes of its type: how far an output may move, as a share of its largest value, and still be the same."""
+EVERY_OP = "Every op"
 
 
 class Step(NamedTuple):
@@ -39,7 +40,8 @@ class Step(NamedTuple):
         return f"{self.op}: {self.rule}"
 
     def keys_in(self, mender: Mender, graph: Graph, scope: Collection[int]) -> list[int]:
-        return [node.key for node in graph.nodes if node.key in scope and mender.dialect.op_name(node) == self.op]
+        nodes = (node for node in graph.nodes if node.key in scope)
+        return [node.key for node in nodes if self.op in (EVERY_OP, mender.dialect.op_name(node))]
 
 
 def _fresh(source: Source, rng: np.random.RandomState, resize: bool) -> Source:

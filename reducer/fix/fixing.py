@@ -190,6 +190,9 @@ class Fixer:
         where = places(self.dialect, problem.graph, keys)
         earlier = sum(not set(where).isdisjoint(change.where) for change in self.state.changes)
         self._say(f"try cures on {where[0]}")
+        folding = Curer(self.state.draft, problem).folding()
+        if folding and self._apply(Cure((folding,)), [self.state.draft.graph.keys], problem, ()):
+            return True
         for cure in self._cures(problem, suspects) if earlier < MOST_CURES_OF_ONE_OP else ():
             recognised = [one.known for one in suspects if one.cure == cure and known.unrivalled(one, suspects)]
             if self._apply(cure, scopes, problem, recognised):

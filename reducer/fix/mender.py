@@ -24,6 +24,8 @@ class Mender:
     graph: Graph
     for_losses: ClassVar[Mapping[str, Sequence[str]]] = {}
     """Those of its rules that may cure a `lossy` model, by the cause of the loss."""
+    for_constants: ClassVar[str] = ""
+    """Its rule that stores a result which no input can change, if it has one."""
 
     @property
     def rules(self) -> Mapping[str, str]:

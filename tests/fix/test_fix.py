@@ -225,3 +225,11 @@ def test_check_and_reduce_name_a_private_entry_and_the_corpus_run_checks_its_cur
     private_entry(corpus, "broken", "Elu: write out defaults")
     run = nnrepro("run", "-c", planted, "--corpus", corpus, "-k", "cure-", "-v")
     assert "1 failed, 1 passed" in run.stdout and "does not apply to its model" in run.stdout
+
+
+def test_a_fault_among_ops_that_no_input_reaches_is_cured_by_storing_their_results(judge, planted, tmp_path):
+    graph = """g (float[3] x) => (float[3] y) <float[3] k = {1, 2, 3}>
+        { s = Shape(x) c = Cast<to = 1>(s) m = Mul(c, k) t = Sin(m) e = Exp(t) y = Add(x, e) }"""
+    result = fixed(judge, write_onnx(tmp_path, graph), planted, tmp_path / "out")
+    assert result.passes and [change.cure for change in result.changes] == [["Every op: store its result"]]
+    assert [node.op_type for node in onnx.load(result.folder / "model.onnx").graph.node] == ["Identity", "Add"]

@@ -373,3 +373,18 @@ def test_rknns_scale_is_allowed_for_an_input_that_is_quantised_already(judge, tm
     path = write(tmp_path, graph)
     np.savez(path.with_suffix(".npz"), x=np.arange(-128, 128).astype("i1").reshape(1, 4, 8, 8))
     assert judge.check(Case(load_file(path), cached(RKNN))).outcome != "mismatch"
+
+
+@pytest.mark.parametrize(("compiler", "entry"), [(QNN, "qnn_resize_nearest_tie"), (RKNN, "rknn_cast_int8_segfault")])
+def test_an_op_can_be_left_to_the_cpu(judge, compiler, entry):
+    fragment = find_entry(entry, ()).fragment()
+    op = fragment.model.graph.node[0].op_type
+    verdict = judge.check(Case(fragment, cached(f'{compiler}:flag.ops_on_cpu=["{op}","Det"]')))
+    assert str(verdict.signature) == f"fallback at compile: left to the CPU: {op}"
+
+
+def test_a_concat_that_is_not_rounded_anew_is_no_defect(judge, tmp_path):
+    graph = """(float[1,1,2,2] x) => (float[1,2,2,2] y) <float s = {0.016}, uint8 z = {128}> {
+        t = Concat<axis = 1>(x, x) q = QuantizeLinear(t, s, z) y = DequantizeLinear(q, s, z) }"""
+    np.savez(tmp_path / "model.npz", x=np.float32([[[[0.25, 0.5], [0.125, -0.25]]]]))
+    assert judge.check(Case(load_file(write(tmp_path, graph)), cached(QNN))).outcome == "pass"

@@ -95,6 +95,7 @@ RELAY_TYPES = (
 )
 CUDA = "onnxruntime:provider=cuda"
 TRT_ERFINV = "unsupported at compile: aten.erfinv.default"
+ERFINV_ON_HOST = "fallback at compile: left to PyTorch: aten.erfinv.default"
 CASES = [
     ("neuron", "yolov5_detect", {}, "error at compile: KeyError: _"),
     ("neuron", "yolov5_detect", {"aborts": True}, "error at compile: KeyError: _"),
@@ -104,7 +105,8 @@ CASES = [
     ("neuron:partition=default", "relu", DEVICE, LEFT),
     ("neuron:partition=default", "lone_embedding", {}, "unsupported at compile: aten::embedding"),
     ("neuron", "nothing", DEVICE, LEFT),
-    ("neuron", "embedding", DEVICE, "unsupported at compile: aten::embedding"),
+    ("neuron", "embedding", DEVICE, "fallback at compile: left to the CPU: aten::embedding"),
+    ("neuron", "embedding", {**DEVICE, "wrong": True}, MISMATCH),
     ("neuron", "relu", {**DEVICE, "runtime": "warns"}, COMPILED),
     ("neuron", "relu", {**DEVICE, "runtime": "raises"}, COMPILED),
     ("neuron", "relu", {**DEVICE, "wrong": True}, MISMATCH),
@@ -135,8 +137,10 @@ CASES = [
     ("torch-tensorrt:precision=fp16", "deeplabv3_aspp", GPU, PASS),
     ("torch-tensorrt:precision=fp16", "relu", {**GPU, "old": True}, PASS),
     ("torch-tensorrt", "erfinv", GPU, TRT_ERFINV),
-    ("torch-tensorrt", "part_erfinv", GPU, TRT_ERFINV),
-    ("torch-tensorrt", "part_erfinv", {**GPU, "old": True}, TRT_ERFINV),
+    ("torch-tensorrt", "part_erfinv", GPU, ERFINV_ON_HOST),
+    ("torch-tensorrt", "part_erfinv", {**GPU, "old": True}, ERFINV_ON_HOST),
+    ("torch-tensorrt", "part_erfinv", {**GPU, "wrong": True}, MISMATCH),
+    ("torch-tensorrt:flag.require_full_compilation=true", "part_erfinv", GPU, TRT_ERFINV),
     ("torch-tensorrt", "relu", {**GPU, "build": NO_TACTIC}, "error at compile: AssertionError: Could not find any"),
     ("torch-tensorrt", "relu", {**GPU, "build": "Error Code 2: OutOfMemory (no further information)"}, "memory at"),
     ("torch-tensorrt:ir=ts", "nothing", GPU, "fallback at compile: There is no work to be done"),

@@ -54,7 +54,7 @@ class Engine(torch.fx.Interpreter):
     def run_node(self, node):
         result = super().run_node(node)
         is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
-        return result.to(self.dtype).to(result.dtype) if is_float else result
+        return result.to(self.dtype).to(result.dtype) + bool(cue("wrong")) if is_float else result
 
 
 def partition(
@@ -83,7 +83,7 @@ def partition(
         raise AssertionError
     engine, compiled = Engine(graph), torch.nn.Module()
     engine.dtype = dtype
-    for name in ["_run_on_acc_0"] + ["_run_on_gpu_1"] * bool(cue("on_host")):
+    for name in ["_run_on_acc_0"] + ["_run_on_gpu_1"] * bool(cue("on_host") or supported != targets):
         compiled.add_module(name, torch.nn.Module())
     compiled.forward = engine.run
     return compiled
@@ -94,9 +94,17 @@ def weakly_typed(exported_program, inputs=None, *, enabled_precisions=(torch.flo
     return partition(exported_program, *enabled_precisions, debug, **kwargs)
 
 
-def strongly_typed(exported_program, inputs=None, *, enable_autocast=False, autocast_low_precision_type=None, **kwargs):
+def strongly_typed(
+    exported_program,
+    inputs=None,
+    *,
+    enable_autocast=False,
+    autocast_low_precision_type=None,
+    require_full_compilation=False,
+    **kwargs,
+):
     dtype = autocast_low_precision_type if enable_autocast else torch.float32
-    return partition(exported_program, dtype, True, **kwargs)
+    return partition(exported_program, dtype, True, require_full_compilation=require_full_compilation, **kwargs)
 
 
 module("torch_tensorrt.ts", compile=ts_compile)

@@ -36,3 +36,7 @@ def oddities(node: Node, operands: Sequence[Array | None], result: Array | None)
         yield from _of_a_window(node, operands)
     elif node.op == "Resize" and operands[0] is not None and result is not None:
         yield from _of_a_resize(operands, operands[0].shape, result.shape)
+    elif node.op.startswith(("Gather", "Scatter")) and operands[1] is not None and (operands[1] < 0).any():
+        yield "some of its indices count from the end"
+    elif node.op == "Pad" and any(node.inputs[3:]):
+        yield "it lists the axes that it pads"

@@ -52,7 +52,7 @@ def _spliced(model: onnx.ModelProto, original: Graph, graph: Graph) -> onnx.Mode
 class OnnxMender(Mender):
     fragment: OnnxFragment
     dialect: OnnxDialect
-    for_losses = FOR_LOSSES
+    for_losses, for_constants = FOR_LOSSES, "store its result"
 
     def rewritten(self, graph: Graph, rule: str, keys: Collection[int], values: Values) -> Graph:
         ops, rewrite, _ = RULES[rule]

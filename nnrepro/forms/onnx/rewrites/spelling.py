@@ -12,6 +12,8 @@ from nnrepro.forms.onnx.rewrites.window import window_of
 
 OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 BROADCASTING = ("Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub", "Where")
+MOST_STORED = 1 << 16
+"""A larger result is left to be computed, since it may be a weight that is shared or was made from a small one."""
 
 
 def _for_all_axes(site: Site, values: list[Any], others: list[Any]) -> list[Any]:
@@ -161,9 +163,10 @@ def weights_on_the_right(site: Site) -> str:
 
 
 def store_its_result(site: Site) -> str:
-    """This is for a result that holds nothing, or only sizes that are fixed."""
+    """This is for a result that holds nothing, or that follows from weights and fixed sizes alone."""
     result = site.node.outputs[0]
-    if site.op in ("Shape", "Size"):
-        return site.add("Identity", site.constant(result))
-    require(len(site.node.outputs) == 1 and 0 in site.shape(result))
-    return site.add("Identity", site.versions(result)[0])
+    require(len(site.node.outputs) == 1 and site.op not in ("DequantizeLinear", "Identity", "QuantizeLinear"))
+    if 0 in site.fixed_sizes(result):
+        return site.add("Identity", np.zeros(site.shape(result), site.dtype(result)))
+    require(site.constant(result).size <= MOST_STORED)
+    return site.add("Identity", site.constant(result))
