@@ -68,6 +68,7 @@ RULES = {
     "as a global pool": Rule(("ReduceMean", "ReduceMax"), pools.as_global_pool, "it is a global pool"),
     "as smaller pools": Rule(("MaxPool",), pools.as_smaller_pools, "it is a chain of pools of size 3"),
     "as maxima": Rule(("MaxPool",), pools.as_maxima, "it is the Max of slices"),
+    "windows side by side": Rule(("MaxPool",), pools.windows_side_by_side, "a MatMul lays out its windows first"),
     "indices by ArgMax": Rule(("MaxPool",), pools.indices_by_argmax, "its indices come from an ArgMax"),
     "as a matrix product": Rule(pools.LINEAR, pools.as_products, "it is one MatMul for each axis"),
     "as a selection": Rule(("Resize",), pools.as_selection, "it picks its elements by their indices"),

@@ -81,6 +81,18 @@ def as_maxima(site: Site) -> str:
     return x
 
 
+def windows_side_by_side(site: Site) -> str:
+    """A matrix lays out the elements of each window in turn. What is left has no padding, gaps or overlap."""
+    window, x = window_of(site), site.x
+    require(is_float(site.versions(x)[0]) and len(site.node.outputs) == 1)
+    require(any(window.begins + window.ends) or max(window.dilations) > 1 or site.option("ceil_mode"))
+    for at in range(len(window.kernel)):
+        picks = np.arange(site.size(at + 2))[:, None] == _taps_inside(site, window, at).ravel()
+        x = x if np.array_equal(picks, np.eye(len(picks))) else mixed(site, x, at + 2, picks)
+    ones, none = [1] * len(window.kernel), [0] * len(window.kernel)
+    return site.again(x, **Window(window.kernel, window.kernel, ones, none, none).options(site), ceil_mode=None)[0]
+
+
 def indices_by_argmax(site: Site) -> list[str]:
     """Gather each window's elements into a row. The first greatest of a row says which index is the result."""
     require(len(site.node.outputs) == 2)
