@@ -57,3 +57,17 @@ def test_a_copy_into_a_slice_becomes_a_cat(tmp_path):
     body = "y = torch.zeros_like(x); y[:, 0::2].copy_(x[:, 1::2] + 1); return y"
     graph = rewritten(tmp_path, "as a cat", body, inputs="torch.randn(3, 4)")
     assert not any(node.writes for node in graph.nodes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_drawn_convolution_becomes_a_matrix_product(tmp_path, seed):
+    stride, padding, dilation, groups = (int(n) for n in np.random.RandomState(seed).randint(1, 3, 4))
+    init = f"self.w, self.b = nn.Parameter(torch.randn(6, {4 // groups}, 3, 2)), nn.Parameter(torch.randn(6))"
+    body = f"return F.conv2d(x, self.w, self.b, {stride}, ({padding}, 0), dilation={dilation}, groups={groups})"
+    graph = rewritten(tmp_path, "as a matrix product", body, init=init, inputs="torch.randn(2, 4, 7, 6)")
+    assert all(node.call.name != "conv2d" for node in graph.nodes)
+
+
+def test_narrow_integers_wrap_round_as_before(tmp_path):
+    inputs = "torch.tensor([-128, -3, 100, 127], dtype=torch.int8)"
+    assert rewritten(tmp_path, "in wider integers", "return (x + 90) * x", inputs=inputs).ops == 7

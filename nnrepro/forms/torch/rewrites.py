@@ -2,11 +2,13 @@
 
 import ast
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from nnrepro.core.arrays import Array
 from nnrepro.core.fragment import Fragment
@@ -20,7 +22,7 @@ from nnrepro.reducer.ir.edits import cut_to, pruned
 from nnrepro.reducer.ir.graph import Graph, Node, Source, Trace
 from nnrepro.runners.worker.torch_models import to_numpy
 
-MOST_GROUPS = 32
+MOST_GROUPS = MOST_TAPS = 32
 WHOLE = slice(None)
 
 
@@ -146,12 +148,18 @@ def norm_as_formula(site: Site) -> Replaced:
     return site.node.outputs[0], site.add("torch.add", site.add("torch.mul", site.tensor(name), scale), shift)
 
 
-def each_group_alone(site: Site) -> Replaced:
-    call = site.call
+def _convolution(call: Call) -> dict[str, Any] | None:
+    """Return a convolution's arguments by name."""
     if call.name not in ("conv1d", "conv2d", "conv3d") or call.formulas():
         return None
     given = dict(zip(("input", "weight", "bias", "stride", "padding", "dilation", "groups"), call.args, strict=False))
-    given |= call.kwargs
+    return given | dict(call.kwargs)
+
+
+def each_group_alone(site: Site) -> Replaced:
+    call = site.call
+    if not (given := _convolution(call)):
+        return None
     groups, names = given.pop("groups", 1), [given.pop(name, None) for name in ("input", "weight", "bias")]
     weight = site.shape(names[1])
     if not (weight and 1 < groups <= MOST_GROUPS and site.values.versions(names[0])[0].ndim == len(weight)):
@@ -166,10 +174,55 @@ def each_group_alone(site: Site) -> Replaced:
     return site.node.outputs[0], site.add("torch.cat", parts, 1)
 
 
+def conv_as_product(site: Site) -> Replaced:
+    """Stack what each place of the kernel reads, and multiply by the weight. That need not be a constant then."""
+    if not (given := _convolution(site.call)) or isinstance(given.get("padding"), str):
+        return None
+    shape, weight, result = (site.shape(name) for name in (given["input"], given["weight"], site.node.outputs[0]))
+    if not (shape and weight and result and len(shape) == len(weight) and math.prod(weight[2:]) <= MOST_TAPS):
+        return None
+    strides, pads, gaps = (
+        np.broadcast_to(given.get(name, default), len(shape) - 2).tolist()
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
+    )
+    x, groups = site.tensor(given["input"]), given.get("groups", 1)
+    x = site.add("F.pad", x, tuple(np.repeat(pads[::-1], 2).tolist())) if any(pads) else x
+
+    def read_by(tap: tuple[int, ...]) -> Tensor:
+        axes = zip(tap, gaps, strides, result[2:], strict=True)
+        parts = [slice(at * gap, at * gap + (size - 1) * stride + 1, stride) for at, gap, stride, size in axes]
+        return site.add("Tensor.__getitem__", x, (WHOLE, WHOLE, *parts), is_a_view=True)
+
+    def reshaped(tensor: Tensor, *sizes: int) -> Tensor:
+        return site.add("Tensor.reshape", tensor, sizes, is_a_view=True)
+
+    stacked = site.add("torch.stack", list(map(read_by, np.ndindex(*weight[2:]))), 2)
+    rows = reshaped(site.tensor(given["weight"]), groups, weight[0] // groups, -1)
+    product = site.add("torch.matmul", rows, reshaped(stacked, shape[0], groups, -1, math.prod(result[2:])))
+    product = reshaped(product, *result)
+    if bias := given.get("bias"):
+        product = site.add("torch.add", product, reshaped(site.tensor(bias), -1, *[1] * len(pads)))
+    return site.node.outputs[0], product
+
+
+def in_wider_integers(site: Site) -> Replaced:
+    """Narrowing the result again wraps it round just as the narrow op would."""
+    call = site.call
+    if call.name not in ("add", "sub", "mul") or call.kwargs or call.formulas() or site.node.writes:
+        return None
+    dtype = site.values.versions(site.node.outputs[0])[0].dtype
+    if dtype.kind not in "iu" or dtype.itemsize > 2:
+        return None
+    wide = [site.add("Tensor.int", site.tensor(one)) if isinstance(one, str) else one for one in call.args]
+    return site.node.outputs[0], site.add("Tensor.to", site.add(call.target, *wide), getattr(torch, dtype.name))
+
+
 RULES: dict[str, tuple[Callable[[Site], Replaced], str]] = {
     "as a cat": (write_as_cat, "a new tensor is put together, in place of the write into a slice"),
     "as a formula": (norm_as_formula, "it is a product and a sum"),
     "each group alone": (each_group_alone, "each of its groups is a convolution"),
+    "as a matrix product": (conv_as_product, "it is a product of matrices"),
+    "in wider integers": (in_wider_integers, "it is computed in int32"),
 }
 SENTENCES = {name: does for name, (_, does) in RULES.items()}
 

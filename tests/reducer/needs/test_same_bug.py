@@ -1,5 +1,6 @@
 """A reduction ends at the user's own bug, though simplifying the model creates another. The faults are planted."""
 
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 from small_graphs import FAILS, PASSES, InProcessReferences, chain, mismatch, parse, verdict_of
-from support import Planted, reduce_planted, write_onnx
+from support import Planted, nnrepro, reduce_planted, write_onnx
 
 from nnrepro.core.errors import OwnFault
 from nnrepro.core.needs import Need
@@ -172,3 +173,11 @@ def test_one_vague_message_does_not_make_other_ops_the_same_bug(ops, is_same):
 def test_a_wrong_result_of_which_only_the_op_is_known_is_not_every_bug_with_that_op():
     one, other = (Failing(["mismatch at compare"], Facts(*parse(chain(ops)))) for ops in ("Sin", "Sin Neg"))
     assert not one.is_same_bug(other) and not other.is_same_bug(one)
+
+
+@pytest.mark.slow
+def test_a_layer_norm_is_not_reduced_to_the_shorter_pattern_of_another_fusion(tmp_path):
+    """Without its mean, the pattern is an RMS norm, which a second pass fuses just as wrongly."""
+    done = nnrepro("reduce", "ort_layernorm_keepdims0", "-c", "onnxruntime", "-o", tmp_path / "out", "--json")
+    result = json.loads(done.stdout)
+    assert result["ops_after"] == 9 and "LayerNormFusionL1" in result["passes"] and result["workaround"]
