@@ -82,6 +82,17 @@ def fix_model(case: Case, judge: Judge, plan: FixPlan) -> Fix:
             raise InputError(f"the model is invalid: {one_line(error, 400)}") from error
 
 
+class _PunctualJudge(RememberingJudge):
+    """A large model has many pieces, so the budget can end between two of them."""
+
+    deadline = math.inf
+
+    def check(self, case: Case) -> Verdict:
+        if time.monotonic() > self.deadline:
+            raise OutOfBudget
+        return super().check(case)
+
+
 class Fixer:
     def __init__(self, case: Case, checker: PieceChecker, plan: FixPlan, began: float) -> None:
         self.case, self.checker, self.judge, self.plan, self.began = case, checker, checker.judge, plan, began
@@ -92,7 +103,7 @@ class Fixer:
         self.entries = (
             known.entries_with_cures(case.compiler, case.fragment.kind, plan.corpora) if plan.uses_corpus else []
         )
-        self.whole_checks, self.for_wholes = 1, RememberingJudge(self.judge)
+        self.whole_checks, self.for_wholes = 1, _PunctualJudge(self.judge)
         is_taken = case.fragment.is_taken_by(case.compiler.runner)
         draft = Draft.of(self.mender)
         self.first = (
@@ -102,6 +113,7 @@ class Fixer:
         )
         if self.first.outcome is Outcome.INVALID:
             raise Invalid(self.first.message)
+        self.for_wholes.deadline = self.deadline
         self.best = self.state = State(draft, case.compiler, self.first)
         self.remaining: list[Remaining] = []
         self.left_out: set[int] = set()

@@ -188,6 +188,7 @@ class Drawn:
             lambda: self.model(self.one("Add", "Div"), x, self.floats(*self.one([4], [3, 1])), has_batch=True),
             lambda: self.model("Slice", x, np.int64([1]), np.int64([self.one(1, 2)]), np.int64([1]), has_batch=True),
             lambda: self.model("Shape", x, has_batch=True),
+            lambda: self.model(self.one("Erf", "Sigmoid", "Tanh"), 20 * x, has_batch=True, opset=self.one(9, 19)),
         )()
 
     def on_nan(self):

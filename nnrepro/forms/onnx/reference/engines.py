@@ -91,7 +91,7 @@ class Engines:
             if engine == OWN:
                 return self._own(plain, feed)
             if engine == STANDARD:
-                _require_understood(plain)
+                _require_understood(plain, self.opsets.get("", 1))
             key = (engine, self._dialect, identity, *(_type_of(operand) for operand in operands))
             if key not in self._loaded:
                 try:
@@ -148,8 +148,10 @@ def _type_of(value: Any) -> Any:
     return getattr(value, "dtype", None)
 
 
-def _require_understood(node: onnx.NodeProto) -> None:
-    """`onnx.reference` ignores these parts of a recurrent layer without a word."""
+def _require_understood(node: onnx.NodeProto, opset: int) -> None:
+    """`onnx.reference` takes an old batch norm to be training, and ignores parts of a recurrent layer."""
+    if node.op_type == "BatchNormalization" and opset < 14 and not any(node.output[1:]):
+        raise NotImplementedError
     if node.op_type in _RECURRENT:
         given = {attribute.name for attribute in node.attribute}
         if given & {"activations", "clip", "input_forget"} or any(node.input[_SEQUENCE_LENGTHS:][:1]):

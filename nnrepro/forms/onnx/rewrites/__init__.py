@@ -47,6 +47,7 @@ RULES = {
     "weights on the right": Rule(("MatMul",), spelling.weights_on_the_right, "its constant is its second operand"),
     "store its result": Rule((), spelling.store_its_result, "its result, which no input can change, is stored"),
     "before the Concat": Rule(elementwise.OF_ONE_TENSOR, elementwise.before_the_concat, "it comes before the Concat"),
+    "clip first": Rule(elementwise.FLAT_PAST, elementwise.clip_first, "its input is clipped to where it is not flat"),
     "keep NaN": Rule(elementwise.FUNCTIONS, elementwise.keep_nan, "a NaN goes round it"),
     "as a formula": Rule(formulas.FORMULAS, formulas.as_a_formula, "it is written with simpler ops"),
     "as pairs": Rule(("Max", "Min", "Sum", "Mean"), formulas.as_pairs, "it takes two operands at a time"),

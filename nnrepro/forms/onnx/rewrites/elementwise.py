@@ -11,6 +11,15 @@ from nnrepro.forms.onnx.rewrites.site import Site, require
 FUNCTIONS = ("Cos", "Elu", "Erf", "Exp", "Gelu", "Log", "Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh")
 """Each of these gives NaN for NaN."""
 OF_ONE_TENSOR = (*FUNCTIONS, "Abs", "Cast", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Neg", "Relu")
+FLAT_PAST = {"Erf": 4, "Sigmoid": 16, "Tanh": 8}
+"""Past this size of input, each of these is within two steps of float32 of its limit."""
+
+
+def clip_first(site: Site) -> list[str]:
+    """A table of the function then needs no tails, and a quantised input gets a finer step."""
+    end = FLAT_PAST[site.op]
+    require(site.dtype() != np.float64 and any((np.abs(array) > end).any() for array in site.versions(site.x)))
+    return site.again(site.add("Clip", site.x, min=float(-end), max=float(end)))
 
 
 def before_the_concat(site: Site) -> list[str]:
