@@ -5,6 +5,7 @@ Each block gets weights of a trained network's size, and is exported to ONNX. It
 """
 
 import argparse
+import shutil
 import sys
 import tempfile
 import warnings
@@ -49,6 +50,23 @@ def exported(name, build, folder, seed):
     return path
 
 
+def in_qdq_form(path):
+    """Quantise a block as the manual of QNN's provider says, calibrated on its own input."""
+    from onnxruntime import quantization
+    from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config, qnn_preprocess_model
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(samples, None)
+
+    result, samples = path.with_stem(f"{path.stem}_qdq"), iter([dict(np.load(path.with_suffix(".npz")))])
+    if not result.exists():
+        source = result if qnn_preprocess_model(path, result) else path
+        quantization.quantize(source, result, get_qnn_qdq_config(source, Reader()))
+        shutil.copyfile(path.with_suffix(".npz"), result.with_suffix(".npz"))
+    return result
+
+
 def outcomes(compiler, paths):
     with Judge() as judge:
         for path in paths:
@@ -67,6 +85,7 @@ def main():
     parser.add_argument("-c", "--compilers", nargs="+", required=True, metavar="COMPILER")
     parser.add_argument("--tuning", action="store_true", help="run the blocks that the bounds were corrected against")
     parser.add_argument("--only", nargs="+", metavar="BLOCK")
+    parser.add_argument("--qdq", action="store_true", help="give the compilers models that are quantised already")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the models in this folder")
     flags = parser.parse_args()
@@ -77,6 +96,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = flags.keep or Path(scratch)
         paths = [exported(name, blocks[name], folder, flags.seed) for name in flags.only or blocks]
+        paths = list(map(in_qdq_form, paths)) if flags.qdq else paths
         for compiler in flags.compilers:
             counts = Counter(outcomes(compiler, paths))
             alarms += counts["mismatch"] + counts["inconclusive"]

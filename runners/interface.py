@@ -184,7 +184,9 @@ class Approximation:
     relative: float = 0.0
     """For an error that is like noise: its root mean square, as a fraction of that of the result's row."""
     steps: float = 0.0
-    """The largest error of an op that dequantises, in steps of its scale."""
+    """The largest error of an op that quantises or dequantises, in steps of its scale."""
+    drops_a_bit: bool = False
+    """For an op that dequantises: a channel of a weight loses its lowest bit, unless it fits int8 around its zero."""
 
 
 @dataclass(frozen=True)

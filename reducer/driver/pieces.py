@@ -37,6 +37,7 @@ WIDTH = 4
 """Ops in a window. That holds the usual fusions, and too few layers for rounding to build up."""
 SLOW_SECONDS = 1.0
 """If the whole model took this long, several pieces are checked at a time."""
+LEAST_SECONDS = 60.0
 
 
 class Examined(NamedTuple):
@@ -172,6 +173,9 @@ class Pieces:
 
         Quantised kernels are checked alone first, which holds each to its own step.
         """
+        # A piece that hangs is not judged, so waiting far longer than the whole model took gains nothing.
+        patience = max(LEAST_SECONDS, 10 * sum(whole.timings.values()))
+        self.settings = replace(self.settings, timeout=min(self.settings.seconds, patience))
         verdict, is_quantised = whole, any(map(self.dialect.rounds_to_integers, self.graph.nodes))
         for width in (1, WIDTH) if is_quantised else (WIDTH, 1):
             is_settled = verdict.resolution is not None or whole.outcome is Outcome.MISMATCH

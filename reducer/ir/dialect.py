@@ -214,7 +214,7 @@ class Dialect(Sizing, Simplifying, Varying, Naming, Blanking, Protocol):
         return source
 
     def rounds_to_integers(self, node: Node) -> bool:
-        """Say whether the node is a whole quantised kernel: its results are integers that stand for reals."""
+        """Say whether the node ends a quantised kernel: its results are integers that stand for reals."""
         return False
 
     def validate(self, graph: Graph, written: Fragment) -> None:

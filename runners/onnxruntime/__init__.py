@@ -168,12 +168,16 @@ SECTIONS = {
 
 
 def _approximations(options: Mapping[str, Any]) -> list[Approximation]:
-    """A product with dequantised weights becomes MatMulNBits, whose default accuracy level rounds its input to int8."""
-    accuracy = str(options.get("flag.session.qdq_matmulnbits_accuracy_level", 4))
-    if options["level"] in ("none", "basic") or accuracy in ("0", "1"):
+    """Both come from the extended level's fusions."""
+    if options["level"] in ("none", "basic"):
         return []
-    name = "a product with dequantised weights in int8"
-    return [Approximation(name, ["DequantizeLinear", op], relative=0.013) for op in ("MatMul", "Gemm")]
+    # QLinearSoftmax multiplies by the whole part of 1 / y_scale.
+    found = [Approximation("a quantised Softmax", ["DequantizeLinear", "Softmax"], absolute=0.004)]
+    # MatMulNBits rounds its input to int8 at its default accuracy level.
+    if str(options.get("flag.session.qdq_matmulnbits_accuracy_level", 4)) not in ("0", "1"):
+        name = "a product with dequantised weights in int8"
+        found += [Approximation(name, ["DequantizeLinear", op], relative=0.013) for op in ("MatMul", "Gemm")]
+    return found
 
 
 RUNNER = Runner(

@@ -15,4 +15,6 @@ APPROXIMATIONS = (
     Approximation("Softplus, also inside Mish", ["Softplus"], 0.013),
     Approximation("Mish", ["Mish"], 0.025),
     Approximation("LSTM", ["LSTM"], 0.01),
+    # ONNX Runtime's quantiser gives weights uint8 with any zero point, and the HTP's kernels hold them as int8.
+    Approximation("weights that do not fit int8 around their zero point", ["DequantizeLinear"], drops_a_bit=True),
 )

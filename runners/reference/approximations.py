@@ -33,14 +33,16 @@ class Approximations:
         return frozenset(chains & self._beginnings)
 
     def ending_at(self, result: Value) -> list[Approximation]:
-        return [self._by_chain[chain] for chain in sorted(result.chains) if chain in self._by_chain]
+        """A compiler folds constants on the host, where it approximates nothing but how it stores a weight."""
+        found = [self._by_chain[chain] for chain in sorted(result.chains) if chain in self._by_chain]
+        return [one for one in found if one.drops_a_bit == result.is_constant]
 
 
 def largest_error(op: Op, truth: Any) -> Any:
     """Return the most that the op's approximations may move each element of its result."""
     error = 0.0
     for one in op.approximations:
-        size = one.absolute + (one.steps * op.step if one.steps else 0.0)
+        size = one.absolute + (one.steps * op.step if one.steps else 0.0) + one.drops_a_bit * op.wide_step
         if one.relative and truth.size:
             size = size + _PEAK * one.relative * np.sqrt(
                 np.mean(np.square(np.atleast_1d(truth)), -1, keepdims=truth.ndim > 0)
@@ -49,11 +51,13 @@ def largest_error(op: Op, truth: Any) -> Any:
     return error
 
 
-def approximated(array: Any, largest: Any, salt: int) -> Any:
+def approximated(op: Op, array: Any, largest: Any, salt: int) -> Any:
     """Add an error that puts the bound at about twice the `largest`.
 
     Half of it is the same for all elements, because the error of a table does not average out in a later sum.
     """
+    if any(one.drops_a_bit for one in op.approximations):  # that does average out, as any rounding does
+        return np.asarray(array + largest * jitter(array, salt), array.dtype)
     offset = np.random.default_rng(salt).choice([-1, 1])
     return np.asarray(array + largest * (jitter(array, salt) + offset) / 4, array.dtype)
 
@@ -63,6 +67,7 @@ def note_on(approximation: Approximation) -> str:
         (approximation.absolute, f"{approximation.absolute:g}"),
         (approximation.relative, f"{approximation.relative:.1%} of the result's size"),
         (approximation.steps, f"{approximation.steps:g} quantisation steps"),
+        (approximation.drops_a_bit, "one quantisation step"),
     ]
     size = " plus ".join(text for number, text in sizes if number)
     return f"the compiler approximates {approximation.name}, so an error of up to {size} is allowed there"

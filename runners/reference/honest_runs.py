@@ -105,7 +105,7 @@ class HonestRuns:
             made = list(self._evaluate(self._arrays(run)))
             for index, result in enumerate(self._results):
                 if index in errors and self._op.approximations:
-                    made[index] = approximated(made[index], largest[index], result.scale * 1024 + 256 + run)
+                    made[index] = approximated(self._op, made[index], largest[index], result.scale * 1024 + 256 + run)
                 if index in errors:
                     made[index] = self._rounder.stored(result, made[index], run, errors[index])
                 elif result.is_float and self._arithmetic.quantises:

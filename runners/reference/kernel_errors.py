@@ -47,6 +47,8 @@ class Op:
     """For a step: whether it computes what it then steps on, as `QuantizeLinear` divides by its scale."""
     step: float = math.inf
     """For a step: how far apart its edges are. For an op that dequantises: its scale."""
+    wide_step: Any = 0.0
+    """For an op that dequantises a weight: its scale in each channel that int8 cannot hold, and 0 in the others."""
     least_push: float = 0.0
     """For a step: how far its input may be off, on top of what the honest runs say."""
     scalar: float | None = None

@@ -123,7 +123,7 @@ class Ablation(Simulation):
             self._causes[value.scale] = {**_place(site.op, value), "cause": cause, "reason": reason}, needed
         runs, run = [value.in_run(run) for run in range(self.runs)], self._run_of[value.scale]
         if site.operands and site.op.approximations:
-            runs[run] = approximated(runs[run], largest_error(site.op, value.truth), value.scale)
+            runs[run] = approximated(site.op, runs[run], largest_error(site.op, value.truth), value.scale)
         runs[run] = self._in_integers(site, runs[run], span) if span else self.rounder.stored(value, runs[run], 0)
         return replace(value, runs=runs)
 

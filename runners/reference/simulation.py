@@ -100,9 +100,11 @@ class Simulation:
             return results
         floats = [operands[position] for position in data]
         op = replace(op, kind=_kind_in_effect(op, floats, results))
-        if results[0].is_float:
-            # A compiler folds constants on the host, where it approximates nothing.
-            op.approximations = [] if results[0].is_constant else self._approximations.ending_at(results[0])
+        op.approximations = self._approximations.ending_at(results[0])
+        if not results[0].is_float:
+            op.approximations = [one for one in op.approximations if one.steps and Trait.QUANTISES in op.traits]
+            op.least_push = max([op.least_push, *(one.steps * op.step for one in op.approximations)])
+        else:
             results[0] = replace(results[0], parts=_parts(op, operands, results[0]))
         if self.arithmetic.quantises:
             self._learn_scales(op, floats, results)

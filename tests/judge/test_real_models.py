@@ -223,3 +223,12 @@ def test_one_element_within_its_bound_does_not_make_a_bias():
     wanted = Expectation(truth, "float32", bound, is_smooth=True, means=mean_bounds(value, bound, 1e-5))
     assert compare([np.where(bound > 0.1, np.float32(0.2), truth)], [wanted], ["y"]).difference is None
     assert compare([truth + np.float32(3e-4) * (np.arange(8) == 2)], [wanted], ["y"]).difference.is_bias
+
+
+def test_the_quantised_softmax_of_onnx_runtime_may_be_a_step_off(judge, tmp_path):
+    graph = """g (uint8[40,4] x) => (uint8[40,4] y) <float s = {0.02}, float t = {0.003911}, uint8 z = {0}> {
+        d = DequantizeLinear(x, s, z) p = Softmax(d) y = QuantizeLinear(p, t, z) }"""
+    np.savez(tmp_path / "x.npz", x=np.random.default_rng(0).integers(0, 256, (40, 4), np.uint8))
+    fragment = load_file(write_onnx(tmp_path, graph), inputs=tmp_path / "x.npz")
+    verdict = judge.check(Case(fragment, parse_compiler("onnxruntime")))
+    assert verdict.outcome == "pass" and "quantised Softmax" in verdict.notes[0]

@@ -270,6 +270,9 @@ class OnnxDialect(Dialect):
         name, index = place
         return str(name) if index is None else f"{name}[{index}]"
 
+    def rounds_to_integers(self, node: Node) -> bool:
+        return node.op == "QuantizeLinear"
+
     def op_name(self, node: Node) -> str:
         return "Function" if node.call.function else node.op
 

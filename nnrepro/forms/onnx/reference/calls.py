@@ -96,13 +96,14 @@ class NodeCall:
         found = [storage_of(_first_dtype(result)) for result in results]
         return [inherited if own and inherited else own for own in found]
 
-    def op(self) -> Op:
+    def op(self, is_dequantised: bool) -> Op:
+        """`is_dequantised` says whether a DequantizeLinear reads the node's result."""
         node, (name, kind, traits, _) = self._node, OPS[self._node.op_type]
         label = f"{node.op_type} ({node.name})" if node.name else node.op_type
         op = Op(name, kind, traits, label, self._precise, self._quick, self._storages, node.name)
         op.results = list(filter(None, node.output))
         op.data = _DATA_OPERANDS.get(node.op_type)
-        _add_particulars(op, self._attributes, self._operands, self._has_integer_kernels)
+        _add_particulars(op, self._attributes, self._operands, self._has_integer_kernels, is_dequantised)
         return op
 
 
@@ -135,17 +136,36 @@ def _sorting(node: onnx.NodeProto) -> onnx.NodeProto:
     return changed
 
 
-def _add_particulars(op: Op, attributes: dict[str, Any], operands: list[Value], has_integer_kernels: bool) -> None:
+def _wide_step(axis: int, weight: Any, scale: Any, zero_point: Any = 0) -> Any:
+    """A convolution's channels lie along the first axis of its weight, and those of a product along either."""
+    if weight.dtype != np.uint8 and not np.any(zero_point):
+        return 0.0
+    along_axis = [-1 if other == axis % weight.ndim else 1 for other in range(weight.ndim)]
+    centred = weight.astype(np.int32) - np.reshape(zero_point, along_axis).astype(np.int32)
+    is_wide = (centred < -128) | (centred > 127)
+    channels = is_wide.any(tuple(range(1, weight.ndim)), keepdims=True)
+    if weight.ndim == 2:
+        channels = channels | is_wide.any(0, keepdims=True)
+    return channels * np.abs(np.reshape(scale, along_axis))
+
+
+def _add_particulars(
+    op: Op, attributes: dict[str, Any], operands: list[Value], has_integer_kernels: bool, is_dequantised: bool
+) -> None:
     shape = np.shape(operands[0].truth) if operands and operands[0].is_float else ()
     if op.traits & (Trait.CASTS | Trait.ROUNDS):
         op.step = 1.0
     if op.name == "quantizelinear":
         op.step = float(np.abs(operands[1].truth).min(initial=np.inf))
-        if has_integer_kernels and (operands[0].runs or not (operands[0].is_given or operands[0].is_constant)):
-            # Integer kernels use tables and fixed-point multipliers, and one that only moves data may not round anew.
+        # Integer kernels use tables and fixed-point multipliers. After an exact op, a compiler may instead leave out
+        # both the rounding and the DequantizeLinear that follows.
+        may_be_left_out = is_dequantised and not (operands[0].is_given or operands[0].is_constant)
+        if has_integer_kernels and (operands[0].runs is not None or may_be_left_out):
             op.least_push = op.step
     if op.name == "dequantizelinear":
         op.step = float(np.abs(operands[1].truth).max(initial=0))
+        if operands[0].is_constant and operands[0].truth.ndim > 1 and operands[1].truth.ndim < 2:
+            op.wide_step = _wide_step(attributes.get("axis", 1), *(value.truth for value in operands))
     if op.name == "mod" or "quantizelinear" in op.name or op.name.startswith(("qlinear", "qgemm")):
         op.rounds_inside = op.name == "dynamicquantizelinear" or not all(value.is_whole for value in operands)
     if op.name in ("argmax", "argmin", "topk"):

@@ -28,6 +28,8 @@ class _Walk:
     def __init__(self, model: onnx.ModelProto, folder: str, simulation: Simulation, method: Method) -> None:
         self._folder, self._simulation, self._method = folder, simulation, method
         self._engines = Engines(model, threads=1 if method.is_small else 0)  # 0 is as many as there are cores
+        nodes = nested_nodes(model.graph.node)
+        self._dequantised = {node.input[0] for node in nodes if node.op_type == "DequantizeLinear"}
         self.disputes: list[dict[str, Any]] = []
         self.unchecked: set[str] = set()
         """The ops that only ONNX Runtime could compute."""
@@ -68,7 +70,7 @@ class _Walk:
             is_decided = all(np.array_equal(run, operands[0].truth) for run in operands[0].runs or ())
             return results if is_decided else [replace(result, shape_slack=1 << 30) for result in results]
         call = NodeCall(node, operands, self._engines, self._simulation.arithmetic, self._method)
-        op, voices = call.op(), call.voices
+        op, voices = call.op(not self._dequantised.isdisjoint(node.output)), call.voices
         results = self._simulation.apply(op, operands)
         if voices.dispute:
             self.disputes.append({"node": op.label, **voices.dispute})
