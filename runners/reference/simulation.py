@@ -117,7 +117,7 @@ class Simulation:
         if op.approximations and np.any(largest_error(op, results[0].truth) > self.scales.step(results[0].scale)):
             self._notes.update(dict.fromkeys(map(note_on, op.approximations)))
         call = HonestRuns(self.rounder, op, operands, data, results)
-        results = call.stepped() if op.kind in (Kind.STEP, Kind.CHOICE) else call.rounded()
+        results = list(map(_if_decided, call.stepped())) if op.kind in (Kind.STEP, Kind.CHOICE) else call.rounded()
         if self.arithmetic.stored_in(results[0].storage) in HALVES:
             results[0] = replace(results[0], reach=reach_of(op, operands, results[0]))
         if op.index_axis is not None:
@@ -239,6 +239,14 @@ def _kind_in_effect(op: Op, data: list[Value], results: list[Value]) -> Kind:
         if finest < UNITS[results[0].storage] and (data or Trait.CASTS in op.traits):
             return Kind.ARITHMETIC
     return op.kind
+
+
+def _if_decided(result: Value) -> Value:
+    """A small integer constant that no rounding moves is exact. It may be a quantised exponent or scale."""
+    if result.is_float or not (result.is_constant and result.extremes) or result.truth.size > FEW_ELEMENTS:
+        return result
+    is_moved = any(not np.array_equal(array, result.truth) for array in (*result.extremes, *(result.runs or ())))
+    return result if is_moved else replace(result, runs=None, extremes=None)
 
 
 def _folded(result: Value) -> Value:

@@ -232,3 +232,12 @@ def test_the_quantised_softmax_of_onnx_runtime_may_be_a_step_off(judge, tmp_path
     fragment = load_file(write_onnx(tmp_path, graph), inputs=tmp_path / "x.npz")
     verdict = judge.check(Case(fragment, parse_compiler("onnxruntime")))
     assert verdict.outcome == "pass" and "quantised Softmax" in verdict.notes[0]
+
+
+def test_a_quantised_exponent_is_the_whole_number_that_the_model_makes_of_it(judge, tmp_path):
+    graph = """g (float[64] x) => (float[64] y) <float two = {2}, float s = {0.007843138}, uint8 z = {0}> {
+        q = QuantizeLinear(two, s, z) exponent = DequantizeLinear(q, s, z) y = Pow(x, exponent) }"""
+    np.savez(tmp_path / "x.npz", x=np.linspace(-2, 2, 64, dtype=np.float32))
+    fragment = load_file(write_onnx(tmp_path, graph), inputs=tmp_path / "x.npz")
+    verdict = judge.check(Case(fragment, parse_compiler("onnxruntime")))
+    assert (verdict.outcome, verdict.message) == ("pass", "") and verdict.resolution < 1e-4

@@ -395,7 +395,8 @@ def test_weights_that_lose_a_bit_on_qnn_are_no_defect(judge, tmp_path):
     weights[0, 0, 0, 0] = 255
     graph = f"""(uint8[1,64,8,8] x) => (uint8[1,2,6,6] y) <float s = {{0.01}}, uint8 zero = {{0}}, uint8 half = {{128}},
         uint8 z = {{90}}, float t = {{0.1}}, uint8[2,64,3,3] q = {{{",".join(map(str, weights.ravel()))}}}> {{
-        d = DequantizeLinear(x, s, zero) k = DequantizeLinear(q, s, z) c = Conv(d, k) y = QuantizeLinear(c, t, half) }}"""
+        d = DequantizeLinear(x, s, zero) k = DequantizeLinear(q, s, z) c = Conv(d, k)
+        y = QuantizeLinear(c, t, half) }}"""
     np.savez(tmp_path / "model.npz", x=np.random.default_rng(1).integers(0, 256, (1, 64, 8, 8), np.uint8))
     verdict = judge.check(Case(load_file(write(tmp_path, graph), inputs=tmp_path / "model.npz"), cached(QNN)))
     assert verdict.outcome == "pass" and "do not fit int8" in verdict.notes[0]
@@ -406,5 +407,5 @@ def test_a_quantiser_that_rounds_down_shows_behind_later_ops(judge, tmp_path, co
     graph = """(float[1,1,64] x) => (float[1,1,72] y)
         <int64[6] pads = {0,0,4,0,0,4}, float s = {0.03}, uint8 z = {128}> {
         p = Pad(x, pads) q = QuantizeLinear(p, s, z) d = DequantizeLinear(q, s, z)
-        a = Add(d, d) r = QuantizeLinear(a, s, z) y = DequantizeLinear(r, s, z) }"""
+        a = Tanh(d) r = QuantizeLinear(a, s, z) y = DequantizeLinear(r, s, z) }"""
     assert check_closely(judge, Case(load_file(write(tmp_path, graph)), cached(compiler))).outcome == outcome
