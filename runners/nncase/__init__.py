@@ -118,6 +118,20 @@ def _quantisation(calibration: Any, path: str, samples: list[dict[str, Any]], in
     }
 
 
+def _fused(model: Any, kmodel: bytes) -> list[str]:
+    """Return the tensors inside each layer norm that is written out, if the CPU runs those as one op."""
+    if is_one_op(model) or "LayerNorm" not in _on_cpu(kmodel):
+        return []
+    readers = {(name, node.op_type): node.output[0] for node in model.graph.node for name in node.input}
+    inside: list[str] = []
+    for node in model.graph.node:
+        chain = list(node.output[:1]) if node.op_type == "ReduceMean" else []
+        for op in ("Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"):
+            chain = [*chain, readers[chain[-1], op]] if chain and (chain[-1], op) in readers else []
+        inside += chain
+    return inside
+
+
 def _set_flags(flags: dict[str, Any], options: Any, calibration: Any) -> None:
     ours = {"target", "dump_ir", "dump_dir", "samples_count", "cali_data"}
     require_among(flags, {*vars(options), *vars(calibration)} - ours, "nncase")
@@ -172,7 +186,7 @@ def compile_onnx(
         left_to_host([] if b"k230" in kmodel else ["the whole graph"])
     if not runs:
         return None
-    quantised(**_quantisation(calibration, path, samples, inputs))
+    quantised(**_quantisation(calibration, path, samples, inputs), fused=_fused(model, kmodel))
 
     def run(inputs: dict[str, Any]) -> list[Any]:
         simulated_by("nncase's K230 simulator")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnrepro.runners.interface import Approximation
-from nnrepro.runners.reference.arithmetic import Arithmetic
+from nnrepro.runners.reference.arithmetic import UNITS, Arithmetic
 from nnrepro.runners.reference.ops import Kind, Trait
 from nnrepro.runners.reference.values import typical_size
 
@@ -47,6 +47,8 @@ class Op:
     """For a step: whether it computes what it then steps on, as `QuantizeLinear` divides by its scale."""
     step: float = math.inf
     """For a step: how far apart its edges are. For an op that dequantises: its scale."""
+    offset: float = 0.0
+    """For an op that dequantises: its zero point times its scale. A kernel may subtract that after it multiplies."""
     wide_step: Any = 0.0
     """For an op that dequantises a weight: its scale in each channel that int8 cannot hold, and 0 in the others."""
     least_push: float = 0.0
@@ -147,6 +149,8 @@ def kernel_error(
     """Return the typical error of each element of `result`. `floats` are those of `operands` that hold float data."""
     inner_unit, sum_unit = arithmetic.inner_unit(storage), arithmetic.sum_unit(storage)
     error = arithmetic.rounding(result, storage)
+    if op.offset:
+        return error + UNITS["float32"] * op.offset
     if not floats or not result.size or op.kind in (Kind.MOVE, Kind.ARITHMETIC, Kind.STEP, Kind.CHOICE):
         return error
     size = np.abs(result)

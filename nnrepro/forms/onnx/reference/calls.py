@@ -164,6 +164,8 @@ def _add_particulars(
             op.least_push = op.step
     if op.name == "dequantizelinear":
         op.step = float(np.abs(operands[1].truth).max(initial=0))
+        if len(operands) > 2 and not operands[0].is_constant:
+            op.offset = op.step * float(np.abs(operands[2].truth.astype(np.float32)).max(initial=0))
         if operands[0].is_constant and operands[0].truth.ndim > 1 and operands[1].truth.ndim < 2:
             op.wide_step = _wide_step(attributes.get("axis", 1), *(value.truth for value in operands))
     if op.name == "mod" or "quantizelinear" in op.name or op.name.startswith(("qlinear", "qgemm")):
