@@ -1,10 +1,5 @@
-"""Times `nnrepro check` against a script that only runs the model: `python benchmarks/checks.py out/models [ROW...]`.
+"""The checks that `speed.py` times against a script that only runs the model."""
 
-The row `text_reader` needs the folder that `pretrained_models.py` writes.
-"""
-
-import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +10,6 @@ import numpy as np
 import onnx
 from measure import BIN
 from models import build
-from tabulate import tabulate
 
 from nnrepro.hosts.registry import interpreter_for, parse_compiler
 
@@ -67,22 +61,10 @@ def timed(command):
     return time.monotonic() - began, told, lines
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    flags = parser.parse_args()
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    table = []
-    for name in flags.rows or ROWS:
-        path, compiler, script = ROWS[name](flags.folder.absolute())
-        alone = timed(script)[0]
-        seconds, told, lines = timed([BIN / "nnrepro", "check", path, "-c", compiler, "--timeout", "600"])
-        outcome = next((line.split()[0] for line in lines if f" on {compiler.partition('=')[0]}" in line), "none")
-        table.append([name, compiler, outcome, alone, seconds, seconds / alone, told and told / alone])
-    header = ["Model", "Compiler", "Outcome", "Script, s", "`check`, s", "Times as long", "Until `agreement`"]
-    print(tabulate(table, header, "github", floatfmt=".1f"))
-
-
-if __name__ == "__main__":
-    main()
+def measured(name, folder):
+    """Return the compiler, the outcome, and the seconds of the script, of `check`, and of that until `agreement`."""
+    path, compiler, script = ROWS[name](folder)
+    alone = timed(script)[0]
+    seconds, told, lines = timed([BIN / "nnrepro", "check", path, "-c", compiler, "--timeout", "600"])
+    outcome = next((line.split()[0] for line in lines if f" on {compiler.partition('=')[0]}" in line), "none")
+    return compiler, outcome, alone, seconds, told

@@ -45,18 +45,22 @@ def wide_model(width):
     return onnx.parser.parse_model(header + "{" + "\n".join(lines) + "}")
 
 
-def main(widths):
+def measured(width, scratch):
     from measure import compiler_share, nnrepro_reduce
+
+    model, folder = scratch / f"{width}.onnx", scratch / str(width)
+    onnx.save(wide_model(width), model)
+    run, result = nnrepro_reduce(model, folder, "-c", __file__)
+    figures = [result[key] for key in ("ops_after", "checks", "explain_checks")]
+    return [width, *figures, run.seconds, compiler_share(folder, run.seconds)]
+
+
+def main(widths):
     from tabulate import tabulate
 
     Path("out").mkdir(exist_ok=True)
-    scratch, rows = Path(tempfile.mkdtemp(prefix="wide-", dir="out")), []
-    for width in widths:
-        model, folder = scratch / f"{width}.onnx", scratch / str(width)
-        onnx.save(wide_model(width), model)
-        run, result = nnrepro_reduce(model, folder, "-c", __file__)
-        figures = [result[key] for key in ("ops_after", "checks", "explain_checks")]
-        rows.append([width, *figures, run.seconds, compiler_share(folder, run.seconds)])
+    scratch = Path(tempfile.mkdtemp(prefix="wide-", dir="out"))
+    rows = [measured(width, scratch) for width in widths]
     header = ["Width", "Reduced", "Checks", "To explain", "Seconds", "Compiler"]
     print(tabulate(rows, header, "github", intfmt=",", floatfmt=".1f"))
 

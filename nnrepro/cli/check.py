@@ -58,6 +58,7 @@ def check(
         fragment = model.load(found)
         judge = Judge(workers)
         judge.on_agreement = _telling_once()
+        judge.on_slow_step = lambda step: print(step, file=sys.stderr, flush=True)
         case = Case(fragment, chosen, settings)
         verdict, varied = check_model(judge, case), None
         if vary:

@@ -46,6 +46,7 @@ class Judge:
         self.references = References(self.workers)
         self.on_agreement: Tell = lambda rows: None
         """It hears how near a model's outputs are to the truth, before any slow step of the comparison."""
+        self.on_slow_step: Callable[[str], None] = lambda step: None
         self._is_quick: dict[Compiler, bool] = {}
 
     def __enter__(self) -> Self:

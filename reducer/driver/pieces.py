@@ -236,7 +236,10 @@ def check_and_keep(
     with scratch_folder() as scratch, contextlib.suppress(Invalid):
         store = Store(scratch)
         settings = replace(case.settings, max_loss=math.inf)  # only a defect counts there
-        jobs = judge.default_jobs(case.subject) if sum(whole.timings.values()) > SLOW_SECONDS else 1
+        jobs = 1
+        if sum(whole.timings.values()) > SLOW_SECONDS:
+            jobs = judge.default_jobs(case.subject)
+            judge.on_slow_step("a faulty kernel could hide in so much rounding, so it is now checked in pieces")
         # Pieces are cut from what the compiler takes, or each would need an export of its own.
         for dialect, graph in graphs_of(judge.as_taken(case, scratch), judge, store):
             with contextlib.closing(Checker(judge, case.subject, store, Journal(io.BytesIO()), jobs)) as checker:
