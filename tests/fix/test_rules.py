@@ -187,6 +187,7 @@ class Drawn:
             lambda: self.chain("n = Neg(t) c = Concat<axis = 1>(t, n) y0 = LeakyRelu<alpha = 0.25>(c)", x),
             lambda: self.model(self.one("Add", "Div"), x, self.floats(*self.one([4], [3, 1])), has_batch=True),
             lambda: self.model("Slice", x, np.int64([1]), np.int64([self.one(1, 2)]), np.int64([1]), has_batch=True),
+            lambda: self.model("Concat", x[..., None], self.floats(2, 2, 4, 1), axis=self.one(1, -3), inputs=1),
             lambda: self.model("Shape", x, has_batch=True),
             lambda: self.model(self.one("Erf", "Sigmoid", "Tanh"), 20 * x, has_batch=True, opset=self.one(9, 19)),
         )()

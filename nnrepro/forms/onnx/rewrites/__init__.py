@@ -65,6 +65,7 @@ RULES = {
     "one group": Rule(CONVOLUTIONS, convolutions.one_group, "its groups are folded into its weights"),
     "each group alone": Rule(CONVOLUTIONS, convolutions.each_group_alone, "each of its groups is a convolution"),
     "as a Conv": Rule(("ConvTranspose",), convolutions.as_plain_conv, "it is a Conv over an input spread out by zeros"),
+    "as a sum": Rule(("Concat",), convolutions.concat_as_sum, "it is a sum of Convs that place its operands"),
     "as a depthwise Conv": Rule(("AveragePool",), pools.as_depthwise_conv, "it is a depthwise Conv"),
     "as a global pool": Rule(("ReduceMean", "ReduceMax"), pools.as_global_pool, "it is a global pool"),
     "as smaller pools": Rule(("MaxPool",), pools.as_smaller_pools, "it is a chain of pools of size 3"),

@@ -1,10 +1,11 @@
 """Rules that take one feature out of a convolution or a pool: its padding, its stride, its groups or its rank."""
 
 import math
+from functools import reduce
 
 import numpy as np
 
-from nnrepro.core.arrays import Array
+from nnrepro.core.arrays import Array, is_float
 from nnrepro.forms.onnx.rewrites.moving import MOST_NEW_WEIGHTS, MOST_SLICES, concat, mixed, padded, sliced, take
 from nnrepro.forms.onnx.rewrites.site import Operand, Site, require
 from nnrepro.forms.onnx.rewrites.window import Window, window_of
@@ -118,6 +119,17 @@ def each_group_alone(site: Site) -> str:
     biases: list[Operand] = list(np.split(site.constant(bias), len(groups))) if bias else [None] * len(groups)
     parts = [sliced(site, site.x, 1, number * width, (number + 1) * width) for number in range(len(groups))]
     return concat(site, [site.again(*own, group=1)[0] for own in zip(parts, groups, biases, strict=True)], 1)
+
+
+def concat_as_sum(site: Site) -> str:
+    """A Conv of ones and zeros moves each operand to its own channels, and leaves the others empty."""
+    require(site.rank() == 4 and site.option("axis") % 4 == 1 and is_float(site.versions(site.x)[0]))
+    widths = [site.size(1, name) for name in site.inputs]
+    require(len(widths) > 1 and all(widths) and sum(widths) ** 2 <= MOST_NEW_WEIGHTS // 16)
+    places = np.split(np.eye(sum(widths), dtype=site.dtype())[..., None, None], np.cumsum(widths[:-1]), axis=1)
+    window = Window([1, 1], [1, 1], [1, 1], [0, 0], [0, 0]).options(site, "Conv")
+    parts = [site.add("Conv", *operands, group=1, **window) for operands in zip(site.inputs, places, strict=True)]
+    return reduce(lambda one, other: site.add("Add", one, other), parts)
 
 
 def as_plain_conv(site: Site) -> str:
