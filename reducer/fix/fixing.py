@@ -6,6 +6,7 @@ import itertools
 import math
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,6 +42,8 @@ from nnrepro.reducer.oracle.problem import OutOfBudget
 MOST_ROUNDS = 24
 MOST_CURES_OF_ONE_OP = 4
 """After that, each cure is taken to lead only to the next fault."""
+MOST_ON_THE_HOST = 0.1
+"""All ops of a type go to the CPU together. If they are more than this share of the model, that is no cure."""
 REMAINING = "remaining"
 
 
@@ -237,7 +240,10 @@ class Fixer:
             yield from (Cure(options=options) for options in found if helps(options))
         yield from partial
         if trouble(problem.verdict) is Trouble.FAILURE:
-            moved = settings.on_the_host(compiler, map(self.dialect.op_name, reversed(piece.nodes)))
+            counts = Counter(map(self.dialect.op_name, self.state.draft.graph.nodes))
+            most = max(1, MOST_ON_THE_HOST * counts.total())
+            rare = [op for op in map(self.dialect.op_name, reversed(piece.nodes)) if counts[op] <= most]
+            moved = settings.on_the_host(compiler, rare)
             yield from (Cure(options=options) for options in moved if helps(options))
 
     def _apply(
