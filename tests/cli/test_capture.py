@@ -74,6 +74,7 @@ def test_a_model_for_openvino_is_saved_with_its_inputs(tmp_path):
     np.testing.assert_array_equal(locate(saved["folder"]).load().inputs["x"], [0.25] * 3)
 
 
+@pytest.mark.slow
 def test_a_model_outlives_a_script_that_dies_in_the_compiler(tmp_path):
     (saved,) = captured(tmp_path, COMPILED)[1]["models"]
     assert "BackendCompilerFailed" in saved["raised"] and "dynamic=true" in saved["compiler"]

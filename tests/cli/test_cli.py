@@ -146,6 +146,7 @@ def test_a_check_command_gets_inputs_beside_the_model_and_custom_ops_survive(tmp
     assert not (tmp_path / "pwned").exists() and not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_a_check_command_gets_python_files_for_a_torch_model(tmp_path):
     path = write_torch(tmp_path, "def forward(self, x): return x.abs().sin().cos()")
     check = "! grep -q -e 'sin(' -e import_original {}"

@@ -70,6 +70,7 @@ def test_bisection_skips_releases_that_give_no_answer():
         bisected("PEP")
 
 
+@pytest.mark.slow
 def test_releases_are_installed_and_bisected(tmp_path):
     """The wheels are of a stand-in compiler, which breaks in 1.2."""
     for release in ("1.0", "1.1", "1.2", "1.3"):

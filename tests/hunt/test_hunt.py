@@ -94,6 +94,7 @@ def test_hazards_of_pytorch(tmp_path, line, reason):
         (["tvm_fx_dead_copy", "jit_freeze_linear_bn_axis"], "torchscript", 12),
     ],
 )
+@pytest.mark.slow
 def test_neighbours_are_valid_varied_and_the_same_for_a_seed(judge, tmp_path, names, compiler, count):
     store = Store(tmp_path)
     seeds = [load_seed(find_entry(name, []), GraphRequest(judge.references, store)) for name in names]

@@ -93,6 +93,7 @@ def test_a_cluster_gets_each_weight_once_and_a_python_model_with_its_neighbours(
         assert remote.check(Case(load_file(path), check)).outcome == "pass"
 
 
+@pytest.mark.slow
 def test_a_worker_killed_midway_changes_nothing(cluster, judge, tmp_path):
     import distributed
 

@@ -93,6 +93,7 @@ def test_a_seed_keeps_only_generated_inputs_out_of_the_records(tmp_path, run):
     assert load_entry(stored).record.passes and not load_entry(generated).record.passes
 
 
+@pytest.mark.slow
 def test_a_run_without_any_verdict_is_red_but_one_of_refusals_is_not(tmp_path, run):
     write_entry(tmp_path / "corpus/random", RELU.replace("Relu", "RandomNormalLike"))
     done = run("-c", STAND_IN, "-n", 1)

@@ -54,6 +54,7 @@ def effects(module, inputs):
 
 @settings(max_examples=150)
 @given(programs, st.sampled_from([*FORMS[".py"][:3], *FORMS[".pt"]]))
+@pytest.mark.slow
 def test_printing_and_reloading_keeps_results_and_mutations(tmp_path_factory, program, form):
     folder = tmp_path_factory.mktemp("program")
     path = str(write_program(folder, program))
@@ -82,6 +83,7 @@ def loses_writes(path):
 
 @settings(max_examples=12)
 @given(programs, programs)
+@pytest.mark.slow
 def test_the_reducer_keeps_a_write_that_nothing_uses(judge, tmp_path_factory, before, after):
     folder = tmp_path_factory.mktemp("program")
     write = ("{new} = {a}.exp(); kept = {new}.clone(); kept[2].neg_(); v0 = v0 + kept", 0, 0)

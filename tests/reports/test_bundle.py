@@ -155,6 +155,7 @@ def test_a_script_exits_0_where_the_compiler_is_right(judge, tmp_path, absent, c
     assert "WRONG RESULT" in run_script(tmp_path, files).stderr
 
 
+@pytest.mark.slow
 def test_a_torch_script_compares_the_inputs_afterwards(judge, tmp_path, absent):
     write_torch(
         tmp_path, "def forward(self, x): return self.fc(x.mul_(2))", init="self.fc = nn.Linear(4, 2)", name="model.py"

@@ -80,6 +80,7 @@ SECOND = {
 
 @settings(max_examples=12, phases=[Phase.generate])
 @given(st.sampled_from(list(FIRST)), st.sampled_from(list(SECOND)), st.integers(3, 5), st.integers(4, 7))
+@pytest.mark.slow
 def test_it_ends_at_the_first_of_any_two_faults(tmp_path_factory, first, second, channels, size):
     text = f"""g (double[1,{channels},{size},{size}] x) => (double[1,{channels},?,?] y) {{ a = Neg(x) b = Sin(a)
         c = AveragePool<kernel_shape = [2, 2], ceil_mode = 1, count_include_pad = 1>(b) y = Tanh(c) }}"""
