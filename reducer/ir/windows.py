@@ -73,6 +73,20 @@ def _with_folds(graph: Graph, keys: set[int]) -> set[int]:
     return keys | folded | {key for key in graph.around(gelus, 1) if graph.by_key[key].op in _OF_A_GELU}
 
 
+def _with_what_is_quantised(graph: Graph, keys: set[int]) -> set[int]:
+    """Add the op that computed what is only moved and then quantised.
+
+    A quantiser behind such an op may be a step off. Behind an input it may not, so the cut would make it look wrong.
+    """
+    kept, waiting = set(keys), [one for node in graph.nodes if node.op == _QUANTISE for one in graph.parents[node.key]]
+    for node in waiting:
+        if node.key in kept and SHARED_OPS[node.op].kind is Kind.MOVE:
+            parents = [one for one in graph.parents[node.key] if one.op != _DEQUANTISE]
+            waiting += [one for one in parents if one not in waiting]
+            kept.update(one.key for one in parents)
+    return kept
+
+
 def with_patterns_whole(dialect: Dialect, graph: Graph, piece: Graph, ops: Collection[str]) -> Graph | None:
     """Widen a piece around these ops. A compiler may take an op only inside a pattern, such as the Erf of a Gelu."""
     centres = [node.key for node in piece.nodes if node.op in ops]
@@ -101,7 +115,8 @@ def windows(dialect: Dialect, graph: Graph, width: int, most_ops: int | None = N
         for chosen in groups.values():
             if not any(chosen <= earlier for earlier in seen):
                 seen.append(chosen)
-                if piece := cut_to(dialect, graph, _with_wrappers(graph, _with_folds(graph, chosen)), expose=True):
+                whole = _with_what_is_quantised(graph, _with_folds(graph, chosen))
+                if piece := cut_to(dialect, graph, _with_wrappers(graph, whole), expose=True):
                     yield piece
 
 

@@ -124,11 +124,13 @@ def _fused(model: Any, kmodel: bytes) -> list[str]:
         return []
     readers = {(name, node.op_type): node.output[0] for node in model.graph.node for name in node.input}
     inside: list[str] = []
-    for node in model.graph.node:
-        chain = list(node.output[:1]) if node.op_type == "ReduceMean" else []
-        for op in ("Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"):
-            chain = [*chain, readers[chain[-1], op]] if chain and (chain[-1], op) in readers else []
-        inside += chain
+    root = ("ReduceMean", "Add", "Sqrt", "Div", "Mul")
+    for first, *others in (("ReduceMean", "Sub", "Pow", *root), ("Pow", *root)):  # the second is an RMS norm
+        for node in model.graph.node:
+            chain = list(node.output[:1]) if node.op_type == first else []
+            for op in others:
+                chain = [*chain, readers[chain[-1], op]] if chain and (chain[-1], op) in readers else []
+            inside += chain
     return inside
 
 

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 
 import numpy as np
+import pytest
 from in_process import cli, refusal
 from support import ROOT, needs, write_onnx
 

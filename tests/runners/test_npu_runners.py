@@ -409,3 +409,16 @@ def test_a_quantiser_that_rounds_down_shows_behind_later_ops(judge, tmp_path, co
         p = Pad(x, pads) q = QuantizeLinear(p, s, z) d = DequantizeLinear(q, s, z)
         a = Tanh(d) r = QuantizeLinear(a, s, z) y = DequantizeLinear(r, s, z) }"""
     assert check_closely(judge, Case(load_file(write(tmp_path, graph)), cached(compiler))).outcome == outcome
+
+
+def test_no_loss_is_laid_inside_a_layer_norm_that_nncase_leaves_to_the_cpu(judge, tmp_path):
+    graph = """(float[1,16,8] x) => (float[1,16,8] y)
+        <float two = {2}, float tiny = {1e-5}, float[8] gain = {1,2,1,2,1,2,1,2}, float[8] bias = {0,1,0,1,0,1,0,1}> {
+        t = Relu(x) mean = ReduceMean<axes = [-1]>(t) centred = Sub(t, mean) square = Pow(centred, two)
+        variance = ReduceMean<axes = [-1]>(square) shifted = Add(variance, tiny) root = Sqrt(shifted)
+        unit = Div(centred, root) scaled = Mul(unit, gain) y = Add(scaled, bias) }"""
+    path, x = write(tmp_path, graph), np.random.default_rng(0).standard_normal((1, 16, 8), np.float32)
+    x[0, 0, 0] = 300
+    np.savez(path.with_suffix(".npz"), x=x)
+    verdict = judge.check(Case(load_file(path), cached(NNCASE)))
+    assert "LayerNorm" in verdict.message and verdict.loss.place.tensor in ("x", "t")
