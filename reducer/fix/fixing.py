@@ -156,8 +156,13 @@ class Fixer:
             for _ in range(MOST_ROUNDS):
                 if trouble(self.state.verdict) is Trouble.NONE:
                     break
-                if not (self._cure_one_place() or self._rescale() or self._raise_precision()):
+                if self._cure_one_place() or self._rescale():
+                    continue
+                if not self._raise_precision():
                     break
+                # In another precision the compiler has other kernels, so what was given up on may now have a cure.
+                self.left_out, self.remaining = set(), []
+                shutil.rmtree(self.plan.output / REMAINING, ignore_errors=True)
         except OutOfBudget:
             return self._save("budget")
         except KeyboardInterrupt:
