@@ -112,9 +112,10 @@ class Simulation:
 
     def _in_runs(self, op: Op, operands: list[Value], data: list[int], results: list[Value]) -> list[Value]:
         """Return the results with what each honest run makes of them."""
-        if not self.runs or self._is_exact(op, operands, data, results):
+        approximated_by = largest_error(op, results[0].truth) if self.runs and op.approximations else 0.0
+        if not self.runs or (not np.any(approximated_by) and self._is_exact(op, operands, data, results)):
             return [_folded(result) for result in results]
-        if op.approximations and np.any(largest_error(op, results[0].truth) > self.scales.step(results[0].scale)):
+        if np.any(approximated_by > self.scales.step(results[0].scale)):
             self._notes.update(dict.fromkeys(map(note_on, op.approximations)))
         call = HonestRuns(self.rounder, op, operands, data, results)
         results = list(map(_if_decided, call.stepped())) if op.kind in (Kind.STEP, Kind.CHOICE) else call.rounded()
