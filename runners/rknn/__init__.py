@@ -91,9 +91,15 @@ def _as_declared(outputs: list[Any] | None, model: Any) -> list[Any]:
     return [array.astype(dtype) if dtype.kind == "f" else array for array, dtype in zip(outputs, dtypes)]
 
 
-@plainly(lambda toolkit, settings: toolkit.config(**settings))
-def _configure(toolkit: Any, settings: dict[str, Any]) -> None:
+@plainly(lambda toolkit, settings, model: toolkit.config(**settings))
+def _configure(toolkit: Any, settings: dict[str, Any], model: Any) -> None:
     """What `config` refuses is a fault of the options, whatever the model."""
+    if model and "op_target" in settings:  # the toolkit refuses a type of op that the model lacks, as a piece may
+        import onnx
+
+        lacking = {schema.name for schema in onnx.defs.get_all_schemas()} - {node.op_type for node in model.graph.node}
+        kept = {key: target for key, target in settings["op_target"].items() if key not in lacking}
+        settings = {**settings, "op_target": kept}
     try:
         toolkit.config(**settings)
     except ValueError as error:
@@ -133,7 +139,6 @@ def compile_onnx(
     runs: bool,
     notes: str,
     finer: list[str],
-    on_cpu: dict[str, str],
 ) -> Callable[..., Any] | None:
     import onnx
     from rknn.api import RKNN
@@ -141,15 +146,13 @@ def compile_onnx(
     note(notes)
     model = with_fixed_shapes(path, inputs)
     onnx.save(model, "fixed.onnx")
-    if on_cpu:  # the toolkit refuses an op type that the model lacks, as a piece of it may
-        settings = {**settings, "op_target": {one.op_type: "cpu" for one in model.graph.node if one.op_type in on_cpu}}
     toolkit = RKNN(verbose=True)
     if is_quantised(model):  # level 3 would change its scales
         note("the model is quantised already, so it keeps its own scales and was not calibrated" if quantises else "")
         computes_in("float16")
-        _configure(toolkit, {"optimization_level": 2, **settings})
+        _configure(toolkit, {"optimization_level": 2, **settings}, model)
     else:
-        _configure(toolkit, settings)
+        _configure(toolkit, settings, model)
     try:
         toolkit.load_onnx("fixed.onnx")
         names = _kept_inputs(toolkit, inputs)
@@ -216,21 +219,20 @@ def compile_litert(
     runs: bool,
     notes: str,
     finer: list[str],
-    on_cpu: dict[str, str],
 ) -> Callable[..., Any] | None:
     """The toolkit takes the inputs of a .tflite as they are, but those to calibrate on with their channels first."""
     from rknn.api import RKNN
 
     note(notes)
-    if finer or on_cpu:
-        raise Unavailable("flag.finer_tensors and flag.ops_on_cpu are for ONNX models")
+    if finer:
+        raise Unavailable("flag.finer_tensors is for ONNX models")
     toolkit = RKNN(verbose=True)
     if has_scales(path):  # level 3 would change its scales
         note("the model is quantised already, so it keeps its own scales and was not calibrated" if quantises else "")
         computes_in("float16")
-        _configure(toolkit, {"optimization_level": 2, **settings})
+        _configure(toolkit, {"optimization_level": 2, **settings}, None)
     else:
-        _configure(toolkit, settings)
+        _configure(toolkit, settings, None)
     try:
         toolkit.load_tflite(path)
         stage("compile")

@@ -54,10 +54,11 @@ def arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     if quantises and options["precision"] == "fp16":
         notes.append(f"the {settings['target_platform'].upper()} has no float16, so the precision is int8")
     if on_cpu:
+        flags["op_target"] = on_cpu
         notes.append(f"flag.ops_on_cpu stands for op_target={on_cpu} in `config`")
     changing = sorted(flags.keys() & {"mean_values", "std_values"})
     if changing:
         notes.append(f"flag.{changing[0]} changes what the model computes, so it was not run; use --mean and --std")
     board_chip = settings["target_platform"] if board(options) else ""
     found = {"settings": {**settings, **flags}, "quantises": quantises, "board_chip": board_chip, "finer": finer}
-    return {**found, "on_cpu": on_cpu, "runs": not changing, "notes": "; ".join(notes)}
+    return {**found, "runs": not changing, "notes": "; ".join(notes)}
